@@ -139,7 +139,7 @@ def test_overlap_fetches_sharded_weights_one_layer_ahead():
         check_pass("overlap_communication", *layout(dp=2), "passes.sharding.stage=3", "model.n_layer=3").plan, "forward"
     )
     gathers, work = (
-        [position(source, f"h_{layer}_", op) for layer in range(3)] for op in ("comm.all_gather", "aten.linear")
+        [position(source, f"h_{layer}_", op) for layer in range(3)] for op in ("comm.all_gather", "functional.linear")
     )
     assert gathers[1] < work[0] < gathers[2] < work[1]
 
@@ -150,7 +150,10 @@ def test_fuse_elementwise_add_act_is_one_kernel_each_way():
     assert (changes["gelu"], changes["gelu_backward"], changes["bias_gradient"]) == ((2, 0), (2, 0), (12, 10))
     assert [counts for op, counts in changes.items() if op.startswith("bias_gelu")] == [(0, 2), (0, 2)]
     assert (
-        sum("mlp_up" in line and "aten.linear" in line and "None)" in line for line in lines(check.plan, "forward"))
+        sum(
+            "mlp_up" in line and "functional.linear" in line and "None)" in line
+            for line in lines(check.plan, "forward")
+        )
         == 2
     )
 

@@ -19,6 +19,7 @@ OPTIONS = [
     ["passes.fuse_linear_cross_entropy.chunk_mib=0.002"],
     ["passes.update_tied_once.enabled=true"],
     ["passes.causal_attention.enabled=true"],
+    ["passes.native_cross_entropy.enabled=true"],
     ["passes.fuse_elementwise_add_act.enabled=true"],
 ]
 EVERYTHING = [choices[0] for choices in OPTIONS]

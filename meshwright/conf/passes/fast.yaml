@@ -4,6 +4,7 @@ fuse_linear_cross_entropy: {enabled: true}
 fuse_qkv: {enabled: true}
 fuse_elementwise_add_act: {enabled: true}
 causal_attention: {enabled: true}
+native_cross_entropy: {enabled: true}
 wide_linear: {enabled: true}
 update_tied_once: {enabled: true}
 overlap_communication: {enabled: true}

@@ -75,6 +75,16 @@ def attention(backward: bool, causal_at: int | None = None, key_block: int = 0) 
     return rule
 
 
+def joined_attention(backward: bool) -> Rule:
+    """Causal attention on one tensor of q, k and v side by side. The count of heads is the last argument but one."""
+
+    def rule(args: Sequence[Any], result: Any) -> Work:
+        q = args[backward].unflatten(-1, (3, args[-2], -1))[:, :, 0].transpose(1, 2)
+        return attention(backward)([q] * 3, None)._replace(bytes=traffic(args, result))
+
+    return rule
+
+
 def unfused(work: Work) -> list[Work]:
     """Attention as whole products around a softmax and a dropout, whose scores pass through memory."""
     products = 2 if work.kind == "attention" else 4
@@ -119,6 +129,9 @@ RULES: dict[str, Rule] = {
     "_scaled_dot_product_efficient_attention_backward": attention(True, 11),
     "causal_attention": attention(False),
     "causal_attention_backward": attention(True),
+    "joined_attention": joined_attention(False),
+    "joined_attention_backward": joined_attention(True),
+    **dict.fromkeys(("row_loss", "row_loss_"), _normalise),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward", "_softmax", "_log_softmax"), _normalise),
     **dict.fromkeys(("sigmoid", "sigmoid_", "silu", "silu_backward", "gelu", "gelu_backward"), _normalise),
     **dict.fromkeys(("exp", "exp_", "tanh", "bias_gelu", "_softmax_backward_data"), _normalise),

@@ -10,7 +10,7 @@ import functools
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -232,6 +232,12 @@ class Builder:
 
     def unpack(self, node: fx.Node) -> list[fx.Node]:
         return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
+
+    def replace_results(self, node: fx.Node, results: Sequence[fx.Node]) -> None:
+        """Gives the users of a call's first results these instead."""
+        for part in list(node.users):
+            if (index := arguments(part)[1]) < len(results):
+                part.replace_all_uses_with(results[index])
 
     def copy(self, node: fx.Node, substitute: Callable[[fx.Node], fx.Node], **changes: Any) -> fx.Node:
         """The same call on other inputs, at a changed site."""

@@ -29,4 +29,4 @@ def add_embedding_gradient_(total: Tensor, gradient: Tensor, ids: Tensor, rows: 
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])

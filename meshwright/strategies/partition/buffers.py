@@ -10,6 +10,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import gradients, loss, shards
+from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.wide_linear import wide_linear
 from meshwright.strategies.torch_private import aten
 
@@ -17,7 +18,11 @@ _ADDS_ITSELF: dict[Any, Any] = {
     gradients.weight_gradient: gradients.add_weight_gradient_,
     gradients.embedding_gradient: gradients.add_embedding_gradient_,
 }
-_OVERWRITES_FIRST: dict[Any, Any] = {loss.local_softmax: loss.local_softmax_, loss.logit_gradient: loss.logit_gradient_}
+_OVERWRITES_FIRST: dict[Any, Any] = {
+    loss.local_softmax: loss.local_softmax_,
+    loss.logit_gradient: loss.logit_gradient_,
+    row_loss: row_loss_,
+}
 # Ops whose results share memory with nothing else.
 _FRESH = {
     *(aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.add_.Tensor, aten.stack.default),

@@ -15,11 +15,13 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, op_name, site
 from meshwright.strategies.torch_private import OpOverload, aten
 
-# The commonest cheap ops, through torch's direct bindings, which cost less than half as much to call.
+# The commonest ops, through torch's direct bindings, which cost less than half as much to call.
 _QUICKER: dict[Any, str] = {
     aten.reshape.default: "torch.reshape",
     aten.transpose.int: "torch.transpose",
     aten.split_with_sizes.default: "torch.split_with_sizes",
+    aten.linear.default: "torch.nn.functional.linear",
+    aten.matmul.default: "torch.matmul",
     aten.cat.default: "torch.cat",
     aten.add_.Tensor: "torch.Tensor.add_",
     aten.native_layer_norm.default: "torch.native_layer_norm",

@@ -9,6 +9,7 @@ from meshwright.strategies.passes import (  # noqa: F401
     fuse_linear_cross_entropy,
     fuse_qkv,
     inductor,
+    native_cross_entropy,
     overlap_communication,
     recompute,
     sequence_parallel,

@@ -10,20 +10,16 @@ from meshwright.strategies.ir.graph import Builder, arguments, operands, site, v
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import activation, gradients
 from meshwright.strategies.kernels.cpu.bias_gelu import bias_gelu, bias_gelu_backward
-from meshwright.strategies.native import missing_compiler, outline
-from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
+from meshwright.strategies.native import outline
+from meshwright.strategies.passes.base import PassContext
+from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import aten
 
 
-class FuseElementwiseAddAct(PassBase):
+class FuseElementwiseAddAct(NativePass):
     """A CPU's float32 tanh GELU has a kernel ready. Any other goes to torch's native compiler."""
 
     name: ClassVar[str] = "fuse_elementwise_add_act"
-    type: ClassVar[PassType] = PassType.FUSION
-    level: ClassVar[PassLevel] = PassLevel.PROGRAM
-
-    def check_self(self, context: PassContext) -> str | None:
-        return missing_compiler(context.device)
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder = Builder(target.graph)

@@ -11,8 +11,9 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import activation, dropout, gradients, loss, shards
-from meshwright.strategies.native import Region, missing_compiler, outline
-from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
+from meshwright.strategies.native import Region, outline
+from meshwright.strategies.passes.base import PassContext
+from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import OpOverload, aten
 
 # Several eager kernels each, so worth compiling even alone.
@@ -32,21 +33,16 @@ _FUSIBLE_ON_GPUS = {
 WORTH_FUSING = {"cpu": (_FUSIBLE, 3), "cuda": (_FUSIBLE | _FUSIBLE_ON_GPUS, 2)}
 
 
-class Inductor(PassBase):
+class Inductor(NativePass):
     """Products and attention stay with their libraries, so weight gradients still add themselves in place."""
 
     name: ClassVar[str] = "inductor"
-    type: ClassVar[PassType] = PassType.FUSION
-    level: ClassVar[PassLevel] = PassLevel.PROGRAM
     runs_after: ClassVar[tuple[str, ...]] = (
         "fuse_elementwise_add_act",
         "fuse_all_reduce",
         "sharding",
         "overlap_communication",
     )
-
-    def check_self(self, context: PassContext) -> str | None:
-        return missing_compiler(context.device)
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder, regions = Builder(target.graph), []

@@ -1,58 +1,45 @@
 // A bias add and the tanh GELU in one pass over dense rows, and their gradients in another.
-#include <algorithm>
-#include <cstring>
-
 #include "vectors.h"
 
-namespace {
-
 constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;  // GELU is x * sigmoid(LINEAR x + CUBIC x^3)
+constexpr Index STRETCH = 256;
 
-Vec load(float* from, Index count) {
-  if (count == LANES) return vec(from);
-  Vec x = {};
-  std::memcpy(&x, from, count * sizeof(float));
-  return x;
-}
+struct Forward { float *input, *bias, *output, *slope; Index rows, columns; };
+struct Backward { float *gradient, *slope, *of_input, *of_bias; Index rows, columns; };
 
-void store(float* to, Vec x, Index count) {
-  if (count == LANES) vec(to) = x;
-  else std::memcpy(to, &x, count * sizeof(float));
-}
-
-// Calls `work` with each vector's first column and its count of lanes, which is a constant for all but the last.
-template <typename Work>
-[[gnu::always_inline, gnu::flatten]] inline void across(Index column, Index end, Work work) {
-  for (; column + LANES <= end; column += LANES) work(column, LANES);
-  if (column < end) work(column, end - column);
-}
-
-}  // namespace
-
-extern "C" void forward(float* const* tensors, Index rows, Index columns, int threads) {
+// Two short loops over a stretch of a row, as a processor overlaps the turns of one long loop badly.
+extern "C" void forward(const Forward& call, int threads) {
+  const Index columns = call.columns;
 #pragma omp parallel for num_threads(threads)
-  for (Index row = 0; row < rows; ++row) {
-    float *input = tensors[0] + row * columns, *bias = tensors[1];
-    float *output = tensors[2] + row * columns, *slope = tensors[3] + row * columns;
-    across(0, columns, [=](Index at, Index count) {
-      Vec x = load(input + at, count) + load(bias + at, count), square = x * x;
-      Vec argument = x * (LINEAR + CUBIC * square), small = exponential(argument < 0 ? argument : -argument);
-      Vec high = 1 / (1 + small), low = small * high;  // the sigmoids of the argument's magnitude and its negative
-      Vec gate = argument < 0 ? low : high;
-      store(output + at, x * gate, count);
-      store(slope + at, gate + x * low * high * (LINEAR + 3 * CUBIC * square), count);
-    });
-  }
+  for (Index row = 0; row < call.rows; ++row)
+    for (Index first = 0; first < columns; first += STRETCH) {
+      float *input = call.input + row * columns, *bias = call.bias;
+      float *output = call.output + row * columns, *slope = call.slope + row * columns;
+      const Index end = std::min(first + STRETCH, columns);
+      across(first, end, [=](Index at, Index count) {
+        Vec x = load(input + at, count) + load(bias + at, count), argument = x * (LINEAR + CUBIC * x * x);
+        store(output + at, x, count);
+        store(slope + at, exponential((Vec)((IntVec)argument | INT32_MIN)), count);  // of minus its magnitude
+      });
+      across(first, end, [=](Index at, Index count) {
+        Vec x = load(output + at, count), small = load(slope + at, count);
+        Vec high = 1 / (1 + small), low = small * high;  // the sigmoids of the argument's magnitude and its negative
+        Vec gate = x < 0 ? low : high;
+        store(output + at, x * gate, count);
+        store(slope + at, gate + x * low * high * (LINEAR + 3 * CUBIC * x * x), count);
+      });
+    }
 }
 
-// Each thread takes a band of columns, so the bias's gradient does not depend on their number. It starts as zeros.
-extern "C" void backward(float* const* tensors, Index rows, Index columns, int threads) {
-  const Index band = (columns + 16 * threads - 1) / (16 * threads) * 16;
+// Each thread takes a band of columns, so the bias's gradient does not depend on their number.
+extern "C" void backward(const Backward& call, int threads) {
+  const Index columns = call.columns, band = (columns + 16 * threads - 1) / (16 * threads) * 16;
+  std::fill_n(call.of_bias, columns, 0.f);
 #pragma omp parallel for num_threads(threads)
   for (Index first = 0; first < columns; first += band)
-    for (Index row = 0; row < rows; ++row) {
-      float *given = tensors[0] + row * columns, *slope = tensors[1] + row * columns;
-      float *result = tensors[2] + row * columns, *total = tensors[3];
+    for (Index row = 0; row < call.rows; ++row) {
+      float *given = call.gradient + row * columns, *slope = call.slope + row * columns;
+      float *result = call.of_input + row * columns, *total = call.of_bias;
       across(first, std::min(first + band, columns), [=](Index at, Index count) {
         Vec product = load(given + at, count) * load(slope + at, count);
         store(result + at, product, count);

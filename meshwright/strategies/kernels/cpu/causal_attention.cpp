@@ -2,174 +2,219 @@
 //
 // Scores are held transposed, a row of 16 for each key, so that the softmax needs no work across a vector's lanes.
 // A head's tensors are copied into dense sheets, padded with zeros to multiples of 16 both ways.
-#include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "vectors.h"
 
 namespace {
 
-constexpr Index BLOCK = 16, TILE_ROWS = 4;
+constexpr Index BLOCK = 16, ROWS_AHEAD = 8;
 
 Index padded(Index size) { return (size + BLOCK - 1) / BLOCK * BLOCK; }
 
+template <Index ROWS, bool ADD>
+[[gnu::always_inline]] inline void tile(float* c, float* a, Index a_row, Index a_step, float* b, Index depth, Index stride) {
+  Vec sums[ROWS][2] = {};
+#pragma GCC unroll 2
+  for (Index step = 0; step < depth; ++step, a += a_step, b += stride) {
+    Vec left = vec(b), right = vec(b + LANES);
+    for (Index i = 0; i < ROWS; ++i) {
+      sums[i][0] += left * a[i * a_row];
+      sums[i][1] += right * a[i * a_row];
+    }
+  }
+  for (Index i = 0; i < ROWS; ++i)
+    for (Index half = 0; half < 2; ++half) {
+      Vec& out = vec(c + i * stride + half * LANES);
+      out = ADD ? out + sums[i][half] : sums[i][half];
+    }
+}
+
 // c (rows x columns) = a (rows x depth) times b (depth x columns), plus c itself if ADD. b and c are dense.
+// Tiles of six rows fill AVX2's registers.
 template <bool ADD>
-void product(float* c, const float* a, Index a_row, Index a_step, float* b, Index rows, Index depth, Index columns) {
-  for (Index column = 0; column < columns; column += BLOCK)
-    for (Index row = 0; row < rows; row += TILE_ROWS) {
-      Vec sums[TILE_ROWS][2] = {};
-#pragma GCC unroll 4
-      for (Index step = 0; step < depth; ++step) {
-        Vec left = vec(b + step * columns + column), right = vec(b + step * columns + column + LANES);
-        for (Index i = 0; i < TILE_ROWS; ++i) {
-          float factor = a[(row + i) * a_row + step * a_step];
-          sums[i][0] += left * factor;
-          sums[i][1] += right * factor;
-        }
-      }
-      for (Index i = 0; i < TILE_ROWS; ++i)
-        for (Index half = 0; half < 2; ++half) {
-          Vec& out = vec(c + (row + i) * columns + column + half * LANES);
-          out = ADD ? out + sums[i][half] : sums[i][half];
-        }
+[[gnu::always_inline]] inline void product(float* c, float* a, Index a_row, Index a_step, float* b, Index rows, Index depth, Index columns) {
+  for (Index row = 0; row < rows; row += BLOCK)
+    for (Index column = 0; column < columns; column += BLOCK) {
+      float *out = c + row * columns + column, *left = a + row * a_row;
+      tile<6, ADD>(out, left, a_row, a_step, b + column, depth, columns);
+      for (Index i = 6; i < BLOCK; i += 5)
+        tile<5, ADD>(out + i * columns, left + i * a_row, a_row, a_step, b + column, depth, columns);
     }
 }
 
 struct Shape { Index batch, heads, length, width; };
+struct Layout { Index offset, batch_stride, head_stride, row_stride; };  // of a tensor of Shape, whose last dim is dense
 
-// A tensor of Shape whose last dim is dense.
-struct Heads {
-  float* data;
-  Index batch_stride, head_stride, row_stride;
-  float* row(const Shape& shape, Index head, Index index) const {
-    return data + head / shape.heads * batch_stride + head % shape.heads * head_stride + index * row_stride;
-  }
+template <int TENSORS>
+struct Call {
+  float *tensors[TENSORS], *log_sums;  // `log_sums` is dense, with a row of `length` for each head
+  Shape shape;
+  Layout layouts[TENSORS];
+  double scale;
 };
+
+// Some rows of one head of one tensor.
+struct Rows {
+  float* data;
+  Index stride, count, width;
+  // A head's rows lie too far apart for a processor to fetch them ahead by itself.
+  float* row(Index index) const {
+    for (Index at = 0; at < width; at += BLOCK) __builtin_prefetch(data + (index + ROWS_AHEAD) * stride + at);
+    return data + index * stride;
+  }
+  Rows block(Index first) const { return {data + first * stride, stride, std::min(BLOCK, count - first), width}; }
+};
+
+template <int TENSORS>
+Rows head_of(const Call<TENSORS>& call, int tensor, Index head) {
+  const auto [offset, batch_stride, head_stride, row_stride] = call.layouts[tensor];
+  const auto [_, heads, length, width] = call.shape;
+  return {call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride, row_stride, length, width};
+}
 
 struct Sheet {
-  Index columns;
-  std::vector<float> storage;
-  Sheet(Index rows, Index width) : columns(padded(width)), storage(padded(rows) * columns + BLOCK) {}
-  float* row(Index index) {
-    uintptr_t line = (reinterpret_cast<uintptr_t>(storage.data()) + 63) & ~uintptr_t{63};
-    return reinterpret_cast<float*>(line) + index * columns;
+  float* data;
+  Index rows, columns;
+  Sheet(float*& memory, Index height, Index width) : data(memory), rows(padded(height)), columns(padded(width)) {
+    memory += rows * columns;
   }
-  void clear() { std::fill(storage.begin(), storage.end(), 0.f); }
-  void load(const Heads& from, const Shape& shape, Index head, float scale = 1) {
-    const float* source = from.row(shape, head, 0);
-    for (Index i = 0; i < shape.length; ++i, source += from.row_stride)
-      std::transform(source, source + shape.width, row(i), [=](float x) { return x * scale; });
+  float* row(Index index) const { return data + index * columns; }
+  void clear() const { std::fill(data, row(rows), 0.f); }
+  void read(Rows from, float scale = 1) const {
+    if (from.count < rows || from.width < columns) clear();
+    for (Index i = 0; i < from.count; ++i) {
+      float *source = from.row(i), *target = row(i);
+      across(0, from.width, [=](Index at, Index count) { vec(target + at) = load(source + at, count) * scale; });
+    }
   }
-  void store(const Heads& to, const Shape& shape, Index head, float scale = 1) {
-    float* target = to.row(shape, head, 0);
-    for (Index i = 0; i < shape.length; ++i, target += to.row_stride)
-      std::transform(row(i), row(i) + shape.width, target, [=](float x) { return x * scale; });
+  template <typename Scale>
+  void write(Rows to, Scale scale_of_row) const {
+    for (Index i = 0; i < to.count; ++i) {
+      float *source = row(i), *target = to.row(i), scale = scale_of_row(i);
+      across(0, to.width, [=](Index at, Index count) { store(target + at, vec(source + at) * scale, count); });
+    }
   }
 };
 
-// For each row of `keys` up to the end of the block at `first`, its products with that block's rows of `queries`.
-void against_block(Sheet& result, Sheet& keys, Sheet& queries, Index first, Sheet& turned) {
-  float *to = turned.row(0), *from = queries.row(first);
-  for (Index column = 0; column < queries.columns; ++column)
-    for (Index i = 0; i < BLOCK; ++i) to[column * BLOCK + i] = from[i * queries.columns + column];
-  product<false>(result.row(0), keys.row(0), keys.columns, 1, to, first + BLOCK, keys.columns, BLOCK);
+// For each of the first `seen` rows of `keys`, its products with a block of `queries`.
+void against_block(Sheet result, Sheet keys, Index seen, Sheet queries, Sheet turned) {
+  for (Index column = 0; column < queries.columns; column += LANES)
+    for (Index i = 0; i < BLOCK; i += LANES) turn(turned.row(column) + i, BLOCK, queries.row(i) + column, queries.columns);
+  product<false>(result.data, keys.data, keys.columns, 1, turned.data, seen, keys.columns, BLOCK);
 }
 
-void hide_future(Sheet& scores, Index first) {
-  for (Index key = 1; key < BLOCK; ++key) std::fill_n(scores.row(first + key), key, -INFINITY);
+// For each query of a block, the sum of the first `seen` rows of `values` by its weights.
+[[gnu::noinline]] void mix(Sheet result, Sheet weights, Sheet values, Index seen) {
+  product<false>(result.data, weights.data, 1, BLOCK, values.data, BLOCK, seen, values.columns);
 }
+
+// Adds to each of the first `seen` rows of `totals` the sum of a block's rows by that key's weights.
+[[gnu::noinline]] void spread(Sheet totals, Sheet weights, Sheet block, Index seen) {
+  product<true>(totals.data, weights.data, BLOCK, 1, block.data, seen, BLOCK, block.columns);
+}
+
+void hide_future(Sheet scores, Index first) {
+  for (int key = 1; key < BLOCK; ++key)
+    for (int lane = 0; lane < BLOCK; lane += LANES) {
+      Vec& some = vec(scores.row(first + key) + lane);
+      some = IntVec{0, 1, 2, 3, 4, 5, 6, 7} + lane < key ? Vec{} - INFINITY : some;
+    }
+}
+
+// Turns scores into the softmax's terms, before their division.
+void exponentiate(float* scores, Index seen, float* tops, float* totals) {
+  Vec top[4], total[2] = {};
+  for (Index i = 0; i < 4; ++i) top[i] = vec(scores + i * LANES);
+  for (Index at = 0; at < seen * BLOCK; at += 4 * LANES)
+    for (Index i = 0; i < 4; ++i) top[i] = larger(vec(scores + at + i * LANES), top[i]);
+  for (Index half = 0; half < 2; ++half) top[half] = larger(top[half], top[half + 2]);
+  for (Index start = 0; start < seen; start += BLOCK) {  // in two levels, so that a long sum keeps its digits
+    Vec part[2] = {};
+    for (Index key = start; key < start + BLOCK; ++key)
+      for (Index half = 0; half < 2; ++half) {
+        Vec& some = vec(scores + key * BLOCK + half * LANES);
+        part[half] += some = exponential(some - top[half]);
+      }
+    for (Index half = 0; half < 2; ++half) total[half] += part[half];
+  }
+  for (Index half = 0; half < 2; ++half) vec(tops + half * LANES) = top[half], vec(totals + half * LANES) = total[half];
+}
+
+// Enough for the sheets of backward.
+float* sheet_memory(Shape shape) {
+  const Index length = padded(shape.length), width = padded(shape.width);
+  return scratch(4 * length * width + 2 * length * BLOCK + 4 * BLOCK * width);
+}
+
+enum { Q, K, V, OUT, D_OUT, D_Q, D_K, D_V };
 
 }  // namespace
 
-// `log_sums` is dense, with a row of `length` for each head.
-extern "C" void forward(const Shape* given, const Heads* tensors, float* log_sums, float scale, int threads) {
-  const Shape shape = *given;
-  const Index length = shape.length, width = shape.width;
-#pragma omp parallel num_threads(threads)
-  {
-    Sheet q(length, width), k(length, width), v(length, width), out(length, width);
-    Sheet scores(length, BLOCK), turned(width, BLOCK);
-#pragma omp for
-    for (Index head = 0; head < shape.batch * shape.heads; ++head) {
-      q.load(tensors[0], shape, head, scale);
-      k.load(tensors[1], shape, head);
-      v.load(tensors[2], shape, head);
-      for (Index first = 0; first < length; first += BLOCK) {
-        const Index seen = first + BLOCK;
-        against_block(scores, k, q, first, turned);
-        hide_future(scores, first);
-        float tops[BLOCK], totals[BLOCK];
-        for (Index lane = 0; lane < BLOCK; lane += LANES) {
-          float* column = scores.row(0) + lane;
-          Vec top = vec(column), total = {};
-          for (Index key = 1; key < seen; ++key) top = vec(column + key * BLOCK) > top ? vec(column + key * BLOCK) : top;
-          for (Index start = 0; start < seen; start += BLOCK) {  // in two levels, so that a long sum keeps its digits
-            Vec part = {};
-            for (Index key = start; key < start + BLOCK; ++key)
-              part += vec(column + key * BLOCK) = exponential(vec(column + key * BLOCK) - top);
-            total += part;
-          }
-          vec(tops + lane) = top;
-          vec(totals + lane) = total;
-        }
-        product<false>(out.row(first), scores.row(0), 1, BLOCK, v.row(0), BLOCK, seen, v.columns);
-        for (Index i = 0; i < std::min(BLOCK, length - first); ++i) {
-          float* row = out.row(first + i);
-          for (Index column = 0; column < out.columns; column += LANES) vec(row + column) *= 1 / totals[i];
-          log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
-        }
-      }
-      out.store(tensors[3], shape, head);
+extern "C" void forward(const Call<4>& call, int threads) {
+  const Index length = call.shape.length, width = call.shape.width;
+#pragma omp parallel for num_threads(threads)
+  for (Index head = 0; head < call.shape.batch * call.shape.heads; ++head) {
+    float* memory = sheet_memory(call.shape);
+    const Sheet k(memory, length, width), v(memory, length, width), scores(memory, length, BLOCK);
+    const Sheet q(memory, BLOCK, width), out(memory, BLOCK, width), turned(memory, width, BLOCK);
+    k.read(head_of(call, K, head));
+    v.read(head_of(call, V, head));
+    const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
+    for (Index first = 0; first < length; first += BLOCK) {
+      const Index seen = first + BLOCK;
+      float tops[BLOCK], totals[BLOCK];
+      q.read(queries.block(first), call.scale);
+      against_block(scores, k, seen, q, turned);
+      hide_future(scores, first);
+      exponentiate(scores.data, seen, tops, totals);
+      mix(out, scores, v, seen);
+      out.write(outputs.block(first), [&](Index i) { return 1 / totals[i]; });
+      for (Index i = 0; i < std::min(BLOCK, length - first); ++i)
+        call.log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
     }
   }
 }
 
-// `tensors` are q, k, v, the output, its gradient, and the gradients of q, k and v to fill.
-extern "C" void backward(const Shape* given, const Heads* tensors, float* log_sums, float scale, int threads) {
-  const Shape shape = *given;
-  const Index length = shape.length, width = shape.width;
-#pragma omp parallel num_threads(threads)
-  {
-    Sheet q(length, width), k(length, width), v(length, width), out(length, width), d_out(length, width);
-    Sheet d_q(length, width), d_k(length, width), d_v(length, width);
-    Sheet weights(length, BLOCK), d_scores(length, BLOCK), turned(width, BLOCK);
-    const Index columns = q.columns;
-#pragma omp for
-    for (Index head = 0; head < shape.batch * shape.heads; ++head) {
-      q.load(tensors[0], shape, head, scale);
-      k.load(tensors[1], shape, head);
-      v.load(tensors[2], shape, head);
-      out.load(tensors[3], shape, head);
-      d_out.load(tensors[4], shape, head);
-      d_k.clear();
-      d_v.clear();
-      for (Index first = 0; first < length; first += BLOCK) {
-        const Index seen = first + BLOCK;
-        float log_sum[BLOCK] = {}, mean[BLOCK] = {};  // the weighted mean of a query's weights' gradients
-        for (Index i = 0; i < std::min(BLOCK, length - first); ++i) {
-          log_sum[i] = log_sums[head * length + first + i];
-          Vec sum = {};
-          for (Index column = 0; column < columns; column += LANES)
-            sum += vec(out.row(first + i) + column) * vec(d_out.row(first + i) + column);
-          for (Index lane = 0; lane < LANES; ++lane) mean[i] += sum[lane];
-        }
-        against_block(weights, k, q, first, turned);
-        hide_future(weights, first);
-        against_block(d_scores, v, d_out, first, turned);
-        float *weight = weights.row(0), *d_score = d_scores.row(0);
-        for (Index at = 0; at < seen * BLOCK; at += LANES) {
-          vec(weight + at) = exponential(vec(weight + at) - vec(log_sum + at % BLOCK));
-          vec(d_score + at) = vec(weight + at) * (vec(d_score + at) - vec(mean + at % BLOCK));
-        }
-        product<true>(d_v.row(0), weight, BLOCK, 1, d_out.row(first), seen, BLOCK, columns);
-        product<true>(d_k.row(0), d_score, BLOCK, 1, q.row(first), seen, BLOCK, columns);
-        product<false>(d_q.row(first), d_score, 1, BLOCK, k.row(0), BLOCK, seen, columns);
+extern "C" void backward(const Call<8>& call, int threads) {
+  const Index length = call.shape.length, width = call.shape.width;
+#pragma omp parallel for num_threads(threads)
+  for (Index head = 0; head < call.shape.batch * call.shape.heads; ++head) {
+    float* memory = sheet_memory(call.shape);
+    const Sheet k(memory, length, width), v(memory, length, width), d_k(memory, length, width), d_v(memory, length, width);
+    const Sheet q(memory, BLOCK, width), d_out(memory, BLOCK, width), d_q(memory, BLOCK, width);
+    const Sheet weights(memory, length, BLOCK), d_scores(memory, length, BLOCK), turned(memory, width, BLOCK);
+    k.read(head_of(call, K, head));
+    v.read(head_of(call, V, head));
+    d_k.clear();
+    d_v.clear();
+    const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
+    const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
+    for (Index first = 0; first < length; first += BLOCK) {
+      const Index seen = first + BLOCK;
+      q.read(queries.block(first), call.scale);
+      d_out.read(of_outputs.block(first));
+      float log_sum[BLOCK] = {}, mean[BLOCK] = {};  // the weighted mean of a query's weights' gradients
+      for (Index i = 0; i < std::min(BLOCK, length - first); ++i) {
+        float *out = outputs.row(first + i), *gradient = d_out.row(i);
+        log_sum[i] = call.log_sums[head * length + first + i];
+        mean[i] = row_sum(width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
       }
-      d_q.store(tensors[5], shape, head, scale);
-      d_k.store(tensors[6], shape, head);
-      d_v.store(tensors[7], shape, head);
+      against_block(weights, k, seen, q, turned);
+      hide_future(weights, first);
+      against_block(d_scores, v, seen, d_out, turned);
+      for (Index at = 0; at < seen * BLOCK; at += BLOCK)
+        for (Index lane = 0; lane < BLOCK; lane += LANES) {
+          Vec &weight = vec(weights.data + at + lane), &d_score = vec(d_scores.data + at + lane);
+          const Vec found = weight = exponential(weight - vec(log_sum + lane));
+          d_score = found * (d_score - vec(mean + lane));
+        }
+      spread(d_v, weights, d_out, seen);
+      spread(d_k, d_scores, q, seen);
+      mix(d_q, d_scores, k, seen);
+      d_q.write(of_queries.block(first), [&](Index) { return call.scale; });
     }
+    d_k.write(head_of(call, D_K, head), [](Index) { return 1; });
+    d_v.write(head_of(call, D_V, head), [](Index) { return 1; });
   }
 }

@@ -1,35 +1,58 @@
-"""The CPU's causal attention that skips the hidden half of the scores."""
+"""The CPU's causal attention that skips the hidden half of the scores.
 
-import ctypes
-from collections.abc import Callable, Sequence
+The joined form works on what the linear layers around attention give and take, so it needs no view and no copy:
+q, k and v lie side by side in the last dim of one (batch, length, 3 * heads * width) tensor.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels.attention import dense_rows
-from meshwright.strategies.kernels.cpu.library import library
+from meshwright.strategies.kernels.cpu.library import run
+
+Tensors = Sequence[Tensor]
 
 
-def causal_attention(qkv: Sequence[Tensor], scale: float | None) -> tuple[Tensor, Tensor]:
+def causal_attention(qkv: Tensors, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and each query's log-sum-exp."""
     out, log_sums = _empty_heads(qkv[0]), qkv[0].new_empty(qkv[0].shape[:-1])
-    if not out.is_meta:
-        _call(library("causal_attention").forward, [*dense_rows(qkv), out], log_sums, scale)
+    _run_apart("forward", [*dense_rows(qkv), out], log_sums, scale)
     return out, log_sums
 
 
-def causal_attention_backward(
-    gradient: Tensor, qkv: Sequence[Tensor], saved: Sequence[Tensor], scale: float | None
-) -> list[Tensor]:
+def causal_attention_backward(gradient: Tensor, qkv: Tensors, saved: Tensors, scale: float) -> list[Tensor]:
     gradients = [_empty_heads(x) for x in qkv]
-    if not gradient.is_meta:
-        _call(
-            library("causal_attention").backward,
-            [*dense_rows([*qkv, saved[0], gradient]), *gradients],
-            saved[1].contiguous(),
-            scale,
-        )
+    _run_apart("backward", [*dense_rows([*qkv, saved[0], gradient]), *gradients], saved[1].contiguous(), scale)
     return gradients
+
+
+def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
+    qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
+    out, log_sums = qkv.new_empty((shape[0], shape[2], heads * shape[3])), qkv.new_empty(shape[:3])
+    run("causal_attention", "forward", (qkv, qkv, qkv, out, log_sums), shape + of_qkv + of_out, scale)
+    return out, log_sums
+
+
+def joined_attention_backward(gradient: Tensor, qkv: Tensor, saved: Tensors, heads: int, scale: float) -> Tensor:
+    qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
+    result, (out, log_sums) = torch.empty_like(qkv), saved
+    tensors = (qkv, qkv, qkv, out.contiguous(), gradient.contiguous(), result, result, result, log_sums.contiguous())
+    run("causal_attention", "backward", tensors, shape + of_qkv + of_out + of_out + of_qkv, scale)
+    return result
+
+
+def _joined_layouts(qkv: Tensor, heads: int) -> tuple[tuple[int, ...], ...]:
+    """The shape by heads, the layouts of q, k and v, and the output's. A layout is an offset and three strides."""
+    batch, length, columns = qkv.shape
+    each, width = columns // 3, columns // 3 // heads
+    strides = (length * columns, width, columns)
+    return (
+        (batch, heads, length, width),
+        (0, *strides, each, *strides, 2 * each, *strides),
+        (0, length * each, width, each),
+    )
 
 
 def _empty_heads(like: Tensor) -> Tensor:
@@ -38,12 +61,6 @@ def _empty_heads(like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, (length * heads * width, width, heads * width, 1))
 
 
-def _call(function: Callable[..., None], tensors: Sequence[Tensor], log_sums: Tensor, scale: float | None) -> None:
-    shape, described = tensors[0].shape, [number for x in tensors for number in (x.data_ptr(), *x.stride()[:3])]
-    function(
-        (ctypes.c_int64 * 4)(*shape),
-        (ctypes.c_int64 * len(described))(*described),
-        ctypes.c_void_p(log_sums.data_ptr()),
-        ctypes.c_float(shape[-1] ** -0.5 if scale is None else scale),
-        torch.get_num_threads(),
-    )
+def _run_apart(function: str, tensors: Tensors, log_sums: Tensor, scale: float) -> None:
+    layouts = [number for x in tensors for number in (0, *x.stride()[:3])]
+    run("causal_attention", function, (*tensors, log_sums), (*tensors[0].shape, *layouts), scale)

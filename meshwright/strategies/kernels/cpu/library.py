@@ -1,17 +1,36 @@
-"""Builds and loads a C++ source file of this folder."""
+"""Builds, loads and calls the C++ source files of this folder."""
 
 import ctypes
 import functools
+import struct
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from meshwright.strategies.kernels.cache import cached_build, compiler
 
 
+def run(source: str, function: str, tensors: Sequence[Tensor], integers: Sequence[int], *reals: float) -> None:
+    """The function gets a struct of the addresses, the integers and the doubles, and then the thread count.
+
+    On meta tensors nothing runs.
+    """
+    if not tensors[0].is_meta:
+        layout = f"{len(tensors)}P{len(integers)}q{len(reals)}d"
+        packed = struct.pack(layout, *map(Tensor.data_ptr, tensors), *integers, *reals)
+        getattr(_library(source), function)(packed, torch.get_num_threads())
+
+
+def rows_and_columns(x: Tensor) -> tuple[int, int]:
+    shape = x.shape
+    return shape[:-1].numel(), shape[-1]
+
+
 @functools.cache
-def library(name: str) -> ctypes.CDLL:
+def _library(name: str) -> ctypes.CDLL:
     source, header = Path(__file__).with_name(f"{name}.cpp"), Path(__file__).with_name("vectors.h")
     flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
     flags += ["-mavx2", "-mfma"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []

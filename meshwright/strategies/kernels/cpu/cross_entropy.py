@@ -1,0 +1,24 @@
+"""Cross entropy over a whole vocabulary, and its gradient, as one kernel."""
+
+import torch
+from torch import Tensor
+
+from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
+from meshwright.strategies.kernels.loss import IGNORED
+
+
+def row_loss(logits: Tensor, targets: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of `seed` times the summed loss, and that sum."""
+    return _fill(logits.new_empty(logits.shape), logits.contiguous(), targets, seed)
+
+
+def row_loss_(logits: Tensor, targets: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+    logits = logits.contiguous()
+    return _fill(logits, logits, targets, seed)
+
+
+def _fill(gradient: Tensor, logits: Tensor, targets: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+    loss = logits.new_empty((), dtype=torch.float64)
+    tensors = (logits, gradient, targets.long().contiguous(), seed.double(), loss)
+    run("cross_entropy", "cross_entropy", tensors, (*rows_and_columns(logits), IGNORED))
+    return gradient, loss

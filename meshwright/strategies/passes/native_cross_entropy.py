@@ -1,0 +1,31 @@
+"""Binds a CPU's float32 cross entropy to a kernel that finishes each row of logits while it is in cache."""
+
+from typing import ClassVar
+
+import torch
+
+from meshwright.strategies.ir.graph import Builder, arguments, operands, value
+from meshwright.strategies.ir.stage_graph import StageGraph
+from meshwright.strategies.kernels import loss
+from meshwright.strategies.kernels.cpu.cross_entropy import row_loss
+from meshwright.strategies.passes.base import PassContext
+from meshwright.strategies.passes.native_pass import NativePass
+from meshwright.strategies.torch_private import aten
+
+
+class NativeCrossEntropy(NativePass):
+    """Only where a rank has the whole vocabulary: shards must meet between the softmax and its gradient."""
+
+    name: ClassVar[str] = "native_cross_entropy"
+
+    def apply(self, target: StageGraph, context: PassContext) -> None:
+        builder = Builder(target.graph)
+        for node in target.graph.find_nodes(op="call_function", target=loss.logit_gradient):
+            terms, _, log_sum, _, _, targets, seed = arguments(node)
+            logits, summed = operands(operands(terms)[0])[0], operands(log_sum)[0]
+            is_whole = operands(summed)[0].target is aten.unsqueeze.default
+            if target.device == "cpu" and is_whole and value(logits).dtype == torch.float32:
+                with builder.before(summed):
+                    gradient, total = builder.unpack(builder.call(row_loss, logits, targets, seed))
+                node.replace_all_uses_with(gradient)
+                builder.replace_results(summed, [total])
