@@ -25,10 +25,6 @@ to_copy = aten._to_copy.default
 assert_tensor_metadata = aten._assert_tensor_metadata.default
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
 def mutates(target: Callable[..., Any] | str) -> bool:
     """Whether this is an ATen op that writes to an argument."""
     return isinstance(target, OpOverload) and target._schema.is_mutable

@@ -172,8 +172,16 @@ def test_update_tied_once_leaves_the_first_stage_no_moments(sharding):
     assert [bool(bucket.held(1, 0, 2)) for bucket in tied] == [False, True]
 
 
+@pytest.mark.parametrize(("chunk_mib", "put_off"), [(128, True), (0.002, False)])
+def test_zero_bubble_puts_off_the_heads_weight_gradient_only_if_its_logits_are_one_chunk(chunk_mib, put_off):
+    chunking = f"passes.fuse_linear_cross_entropy.chunk_mib={chunk_mib}"
+    job = small_job(*layout(pp=2), "parallel.schedule=zero_bubble", chunking)
+    assert ("add_weight_gradient_(lm_head" in job.plan.variant(1).programs["weight", 1].source) == put_off
+    assert_matches_reference(job)
+
+
 def test_wide_linear_takes_only_the_head():
-    check = check_pass("wide_linear", *layout(mp=2), "model.vocab_size=401", "passes.wide_linear.min_outputs=200")
+    check = check_pass("wide_linear", *layout(mp=2), "model.vocab_size=1601", "passes.wide_linear.min_outputs=800")
     assert check.record.changes == {"linear": (13, 12), "wide_linear": (0, 1)}
 
 

@@ -211,13 +211,12 @@ def _linear_cross_entropy(builder: LocalBuilder, node: fx.Node) -> Lowered:
     def pullback(seed: fx.Node) -> Terms:
         parts, columns = [], builder.local_spec(weight).shape[0]
         head, offsets = _aligned_head(builder, builder.local[weight], builder.local.get(bias))
+        terms_of = _parameter_terms if chunks > 1 else _deferred  # a chunk is freed before the next is made
         for block, block_targets in zip(blocks(x, value(x).shape[-1]), blocks(targets), strict=True):
             logits = builder.call(aten.linear.default, block, head, offsets)
             gradient = _logit_gradient(builder, logits, block_targets, seed, start, columns)
             parts.append(builder.call(aten.matmul.default, gradient, head))
-            for parameter, term in _parameter_terms(
-                builder, gradient, block, weight, bias
-            ):  # at once, freeing the chunk
+            for parameter, term in terms_of(builder, gradient, block, weight, bias):
                 padded = len(value(term)) > columns
                 yield parameter, builder.call(aten.narrow.default, term, 0, 0, columns) if padded else term
         joined = builder.call(aten.cat.default, parts) if chunks > 1 else parts[0]

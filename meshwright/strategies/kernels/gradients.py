@@ -1,6 +1,9 @@
 """Gradients of parameters. Each large one has a form that adds itself straight into the gradient buffer."""
 
+import torch
 from torch import Tensor
+
+_NORM_BLOCK = 2048  # a longer float32 sum loses digits that the comparison would see
 
 
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
@@ -26,6 +29,12 @@ def add_embedding_gradient_(total: Tensor, gradient: Tensor, ids: Tensor, rows: 
         total.index_put_((ids.flatten(),), _rows(gradient), accumulate=True)
     else:
         total.index_add_(0, ids.flatten(), _rows(gradient))
+
+
+def block_norms(flat: Tensor) -> list[Tensor]:
+    """Vectors whose squares add up to those of `flat`."""
+    blocks, rest = flat.tensor_split([len(flat) - len(flat) % _NORM_BLOCK])
+    return [torch.linalg.vector_norm(rows, dim=1) for rows in (blocks.view(-1, _NORM_BLOCK), rest[None])]
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Hands a CPU's very wide linear layers, such as an output head, to oneDNN. torch's BLAS slows down on them."""
+"""Cuts a CPU's very wide linear layers, such as an output head, into blocks. torch's BLAS slows down on them whole."""
 
 from typing import ClassVar
 
@@ -22,7 +22,7 @@ class WideLinear(PassBase):
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder = Builder(target.graph)
-        if target.device == "cpu" and torch.backends.mkldnn.is_available():
+        if target.device == "cpu":
             for node in target.graph.find_nodes(op="call_function", target=aten.linear.default):
                 if value(node).dtype == torch.float32 and value(node).shape[-1] >= self.min_outputs:
                     with builder.before(node):

@@ -24,6 +24,11 @@ class Batch(NamedTuple):
     def target_count(self) -> int:
         return int((self.targets != IGNORED).sum())
 
+    def share(self, replica: int, replicas: int, micro_batch_size: int) -> list[Tensor]:
+        """One dp rank's tokens and targets, by micro-batch."""
+        shape = (-1, replicas, micro_batch_size, self.tokens.shape[1])
+        return [part.reshape(shape)[:, replica].contiguous() for part in self]
+
 
 class Batches(Protocol):
     def training_batch(self, step: int) -> Batch:

@@ -94,8 +94,8 @@ class SharedMemoryTransport:
         board, own = self._board("collective", group, _SLOT_BYTES), x.reshape(-1)
         stacked = x.new_empty(ranks, *x.shape) if into is None else into.view(ranks, *x.shape)
         rows = dict(enumerate(stacked.view(ranks, -1)))
-        if (row := rows.pop(board.index)).data_ptr() != own.data_ptr():
-            row.copy_(own)
+        if rows[board.index].data_ptr() == own.data_ptr():
+            del rows[board.index]
         return _returning(stacked, _share(board, own, rows, Tensor.copy_))
 
     def reduce_scatter(self, x: Tensor, group: str, in_place: bool = False) -> Pending:
@@ -120,12 +120,12 @@ class SharedMemoryTransport:
 
 
 def _share(board: _Board, own: Tensor, results: dict[int, Tensor], take: Callable[[Tensor, Tensor], object]) -> Pending:
-    """Shows `own` to the peers, and takes what each of them shows into its entry of `results`."""
+    """Shows `own` to the peers, and takes what each member shows into its entry of `results`, if it has one."""
 
     def read(slots: Sequence[Tensor], span: slice) -> None:
-        for peer, result in results.items():
+        for member, result in results.items():
             part = result[span]
-            take(part, slots[peer][: len(part)])
+            take(part, slots[member][: len(part)])
 
     pending, width = Pending(), board.slot_bytes // own.itemsize
     for start in range(0, max(len(own), *map(len, results.values())), width):

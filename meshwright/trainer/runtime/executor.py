@@ -97,8 +97,7 @@ class Executor:
 
     def _host_inputs(self, step: int, batch: Batch, training: bool) -> Inputs:
         """This rank's rows and the step's numbers. For a GPU they are pinned, so that no copy makes the host wait."""
-        shape = (-1, self.plan.mesh.dp, self.plan.micro_batch_size, batch.tokens.shape[1])
-        tokens, targets = (part.reshape(shape)[:, self.state.at.dp].contiguous() for part in batch)
+        tokens, targets = batch.share(self.state.at.dp, self.plan.mesh.dp, self.plan.micro_batch_size)
         inputs = {
             "tokens": tokens,
             "targets": targets,

@@ -8,11 +8,10 @@ from torch import Tensor
 from meshwright.strategies import torch_private
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.stage_graph import Bucket
+from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.trainer.job import Job
 from meshwright.trainer.learning_rate import learning_rate
 from meshwright.trainer.runtime.transport import Transport
-
-_NORM_BLOCK = 2048  # a longer float32 sum loses digits that the comparison would see
 
 
 class RankState:
@@ -78,10 +77,7 @@ class RankState:
         for bucket, flat in zip(self.buckets, gradients, strict=True):
             first = bucket.parameters[0]
             if first.stages[0] == self.at.pp and (first.placements.shards() or self.at.mp == 0):
-                part = flat if bucket.sharding else self.own_shard(flat, self.mesh.dp)
-                whole_blocks = len(part) // _NORM_BLOCK * _NORM_BLOCK
-                norms.append(torch.linalg.vector_norm(part[:whole_blocks].view(-1, _NORM_BLOCK), dim=1))
-                norms.append(torch.linalg.vector_norm(part[whole_blocks:], dim=0, keepdim=True))
+                norms += block_norms(flat if bucket.sharding else self.own_shard(flat, self.mesh.dp))
         return torch.cat(norms).double().square().sum()
 
     def adamw(

@@ -136,8 +136,7 @@ class DeepSpeedExecutor:
     def _feed(self, step: int, batch: Batch, count: int, fetched: Fetched) -> None:
         """DeepSpeed averages over dp, so each rank's summed loss is weighted by dp over the step's count of targets."""
         plan, device, scale = self.plan, self.device, self.plan.mesh.dp * self._loss_scale
-        shape = (-1, plan.mesh.dp, plan.micro_batch_size, batch.tokens.shape[1])
-        tokens, targets = (part.reshape(shape)[:, self._at.dp].to(device) for part in batch)
+        tokens, targets = (part.to(device) for part in batch.share(self._at.dp, plan.mesh.dp, plan.micro_batch_size))
         shared = {
             "training": torch.tensor(int(torch.is_grad_enabled()), device=device),
             "dropout_key": torch.tensor(step_key(self._config.train.seed, step), device=device),

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from meshwright.conf.schema import OptimConfig
 from meshwright.strategies.ir.mesh import WORLD, Coordinate, stage_group
 from meshwright.strategies.ir.stage_graph import ALIGNMENT, Parameter
+from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.engines.deepspeed.collectives import Collectives
-
-_NORM_BLOCK = 2048  # a longer float32 sum loses digits that the comparison would see
 
 
 class Kind(NamedTuple):
@@ -90,6 +89,4 @@ class Optimizer:
     def _own_norms(self, gradient: Tensor | None) -> list[Tensor]:
         if gradient is None:
             return []
-        own = gradient.flatten().tensor_split(self._mesh.dp)[self._at.dp]
-        blocks, rest = own.tensor_split([len(own) - len(own) % _NORM_BLOCK])
-        return [torch.linalg.vector_norm(rows, dim=1) for rows in (blocks.view(-1, _NORM_BLOCK), rest[None])]
+        return block_norms(gradient.flatten().tensor_split(self._mesh.dp)[self._at.dp])
