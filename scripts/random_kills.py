@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import meshwright
 from meshwright.trainer.checkpoints.model import SavedModel
 
 STEPS = 40
@@ -142,9 +143,7 @@ def main(argv: Sequence[str]) -> None:
     chance, overrides = random.Random(arguments.seed), [*RUN, *arguments.overrides]
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
-        with Launched.train(*overrides, f"run.dir={(folder := next(folders))}") as job:
-            assert job.finish() == 0, job.output()
-        expected = result(folder)
+        expected = result(meshwright.train(*overrides, f"run.dir={next(folders)}").folder)
         for kill in range(arguments.kills):
             victim, moment, when = ("rank", "launcher")[kill % 2], MOMENTS[kill // 2 % 3], None
             while when is None:

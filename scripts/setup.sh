@@ -11,5 +11,6 @@ echo "Installing Meshwright and its dependencies into .venv ..." >&2
 if [[ -n ${TORCH:-} ]]; then torch=("$TORCH"); else torch=(--constraint scripts/constraints.txt); fi
 .venv/bin/python -m pip install --quiet --no-compile "${torch[@]}" --editable ".$extras"
 # pip would compile on one core. Some packages ship templates that are not Python, which is harmless.
-.venv/bin/python -m compileall -qq -j0 -x '/tests?/' .venv/lib meshwright 2>/dev/null || true
+seldom_imported='/(tests?|transformers/models|plotly/graph_objs|scipy|fontTools|torch/testing)/'
+.venv/bin/python -m compileall -qq -j0 -x "$seldom_imported" .venv/lib meshwright 2>/dev/null || true
 touch "$stamp"

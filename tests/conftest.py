@@ -23,6 +23,19 @@ def private_environment(tmp_path_factory):
         os.environ[name] = str(home / name.lower())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fork_server_ready_to_save():
+    """A process has one fork server, which the first job to launch sets up. Later ranks would each import the rest."""
+    from meshwright.trainer.launch import processes  # torch must not load before OMP_WAIT_POLICY is set
+
+    preloaded = processes._preloaded
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            processes, "_preloaded", lambda job: [*preloaded(job), "meshwright.trainer.checkpoints.rank_state"]
+        )
+        yield
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

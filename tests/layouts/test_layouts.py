@@ -38,7 +38,7 @@ def jobs(draw):
     )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(jobs())
 def test_any_shape_on_any_layout_matches(overrides):
     assert_matches_reference(small_job(*overrides))

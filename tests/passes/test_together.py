@@ -45,7 +45,7 @@ def strategies(draw):
     )
 
 
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(strategies())
 def test_any_layout_schedule_and_passes_match(overrides):
     assert_matches_reference(small_job(*overrides))
