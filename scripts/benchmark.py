@@ -5,6 +5,7 @@
 
 PEER_SCRIPT is run as `python PEER_SCRIPT WORKLOAD PEER [--compile] [--malloc]`, and prints a JSON line with
 `tokens_per_s`. Each pair reads every peer with every set of flags, and the result is against the fastest.
+It also reads the peer `gemm`, the limit: a step that did nothing but large matrix products.
 The last arguments are Meshwright overrides. Run it with nothing else on the machine.
 """
 
@@ -21,6 +22,7 @@ import numpy as np
 import meshwright
 
 WARMUP_STEPS = 2
+LIMIT = "gemm"
 PEER_FLAGS = ("", "--malloc", "--compile", "--compile --malloc")
 
 
@@ -43,7 +45,7 @@ WORKLOADS = {
 
 
 def peer_speed(arguments: argparse.Namespace, rival: str) -> float:
-    steps = ["--steps", str(arguments.steps)] if arguments.steps else []
+    steps = ["--steps", str(arguments.steps)] if arguments.steps and rival != LIMIT else []
     command = [sys.executable, arguments.peer_script, arguments.workload, *rival.split(), *steps]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -79,6 +81,10 @@ def our_run(work: Workload, overrides: list[str]) -> tuple[float, float]:
     return statistics.median(row["tokens_per_s"] for row in rows[WARMUP_STEPS:]), rows[-1]["peak_memory_bytes"] / 2**20
 
 
+def summary(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer_script")
@@ -92,9 +98,9 @@ def main() -> None:
     work = WORKLOADS[arguments.workload]
     work = work._replace(timed_steps=arguments.steps or work.timed_steps)
     rivals = [f"{peer} {flags}" for peer in arguments.peers.split(",") for flags in arguments.peer_flags or PEER_FLAGS]
-    ratios, runs = {rival: [] for rival in rivals}, []
+    ratios, runs = {rival: [] for rival in [*rivals, LIMIT]}, []
     for pair in range(1, arguments.pairs + 1):
-        theirs = {rival: peer_speed(arguments, rival) for rival in rivals}
+        theirs = {rival: peer_speed(arguments, rival) for rival in ratios}
         runs.append(our_run(work, arguments.overrides))
         for rival, speed in theirs.items():
             ratios[rival].append(runs[-1][0] / speed)
@@ -103,7 +109,7 @@ def main() -> None:
     best = min(rivals, key=lambda rival: statistics.median(ratios[rival]))
     print(
         f"{arguments.workload} {' '.join(arguments.overrides)} against {best}: "
-        f"median {statistics.median(ratios[best]):.2f} ({min(ratios[best]):.2f} to {max(ratios[best]):.2f}), "
+        f"median {summary(ratios[best])}, {summary(ratios[LIMIT])} of the limit, "
         f"{statistics.median(speeds):,.0f} tokens/s, peak {max(peaks):,.0f} MiB"
     )
 
