@@ -148,7 +148,7 @@ def auto(arguments: argparse.Namespace) -> None:
     rivals = ["", DP, f"{DP} passes.sharding.stage=1", MP, PP, f"{PP} parallel.schedule=zero_bubble"]
     for name in arguments.workloads:
         shape = f"{workload(name)} parallel.micro_batch_size={WORKLOADS[name].micro_batch}"
-        steps, rounds = {"tiny": (14, 5), "mini": (2, 3), "124m": (2, 3)}[name]
+        steps, rounds = {"tiny": (14, 5), "mini": (5, 5), "124m": (3, 3)}[name]
         pick = job_of(f"{shape} parallel=auto", steps)
         jobs = {"auto": pick} | {layout or "one rank": job_of(f"{shape} {layout}", steps) for layout in rivals}
         print(f"{name}: auto picks {' '.join(pick.ranking.best[0].choice.overrides().values())}", flush=True)
@@ -157,10 +157,12 @@ def auto(arguments: argparse.Namespace) -> None:
         ratios = {}
         for label, job in jobs.items():
             own = job.plan.digest()
-            ratios[label] = statistics.median(each[pick.plan.digest()] / each[own] for each in readings)
+            ratios[label] = [each[pick.plan.digest()] / each[own] for each in readings]
             predicted = Forecast.of(job.config, job.plan, may_launch=True).time.seconds
             compared(label, predicted * 1000, statistics.median(each[own] for each in readings) * 1000, "ms")
-        print(f"  auto's step is {max(ratios.values()):.3f} of the best one's ({max(ratios, key=ratios.get)})\n")
+        best = max(ratios, key=lambda label: statistics.median(ratios[label]))
+        spread = f"{statistics.median(ratios[best]):.3f} ({min(ratios[best]):.2f} to {max(ratios[best]):.2f})"
+        print(f"  auto's step is {spread} of the best one's: {best}\n", flush=True)
 
 
 def published_overrides(name: str, saver: str) -> str:
