@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 import torch
-from benchmark import WARMUP_STEPS, WORKLOADS
+from benchmark import WARMUP_STEPS, WORKLOADS, summary
 from peak_memory import live_bytes
 
 from meshwright.conf.compose import load_config
@@ -161,8 +161,7 @@ def auto(arguments: argparse.Namespace) -> None:
             predicted = Forecast.of(job.config, job.plan, may_launch=True).time.seconds
             compared(label, predicted * 1000, statistics.median(each[own] for each in readings) * 1000, "ms")
         best = max(ratios, key=lambda label: statistics.median(ratios[label]))
-        spread = f"{statistics.median(ratios[best]):.3f} ({min(ratios[best]):.2f} to {max(ratios[best]):.2f})"
-        print(f"  auto's step is {spread} of the best one's: {best}\n", flush=True)
+        print(f"  auto's step is {summary(ratios[best])} of the best one's: {best}\n", flush=True)
 
 
 def published_overrides(name: str, saver: str) -> str:
