@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Hold the planner's predictions against measurements and against published step times.
 
-    python scripts/planner_figures.py                    # memory, time, auto on tiny and mini, and scale
+    python scripts/planner_figures.py                    # scale, memory, time, and auto on tiny and mini
     python scripts/planner_figures.py auto --workloads 124m
     python scripts/planner_figures.py published
 
@@ -204,7 +204,8 @@ def scale(_: argparse.Namespace) -> None:
         print(f"  {label:<18}{used}; {plan['mesh']}, a step of {plan['predicted']['step_seconds']:.1f} s", flush=True)
 
 
-FIGURES = {"memory": memory, "time": step_time, "auto": auto, "scale": scale, "published": published}
+# In the order that they run. `scale` is first, as a child's peak memory starts at this process's own.
+FIGURES = {"scale": scale, "memory": memory, "time": step_time, "auto": auto, "published": published}
 
 
 def main() -> None:
@@ -216,7 +217,7 @@ def main() -> None:
         parser.error(f"{min(unknown)} is none of {', '.join(FIGURES)}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
-        for name in arguments.figures or ["memory", "time", "auto", "scale"]:
+        for name in sorted(arguments.figures or ["scale", "memory", "time", "auto"], key=list(FIGURES).index):
             FIGURES[name](arguments)
 
 
