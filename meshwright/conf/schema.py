@@ -97,6 +97,7 @@ class RunConfig(Section):
     max_restarts: NonNegativeInt = 0
     shared_memory: bool | None = None
     tf32: bool = False
+    deterministic: bool = False
 
 
 class PlanConfig(Section):

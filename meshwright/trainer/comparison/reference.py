@@ -8,16 +8,16 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from meshwright.strategies.kernels.dropout import keep_mask, step_key
+from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import IGNORED
+from meshwright.trainer.comparison.seeded_dropout import SeededDropout
 from meshwright.trainer.data.dataset import Batch
 from meshwright.trainer.job import Job
 from meshwright.trainer.learning_rate import learning_rate
@@ -78,7 +78,7 @@ class Reference:
         config, batch = self.job.config, self.job.data.training_batch(step)
         self.model.train()
         self.optimizer.zero_grad()
-        with _SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)):
+        with SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)):
             loss = self._summed_loss(batch) / max(batch.target_count, 1)
         scale = _FP16_SCALE if self.autocast == torch.float16 else 1
         (loss * scale).backward()
@@ -120,47 +120,3 @@ class Reference:
             output = next(iter(output.values() if isinstance(output, Mapping) else output))
         logits, targets = output.flatten(0, 1).double(), batch.targets.flatten()
         return F.cross_entropy(logits, targets.to(self.device), ignore_index=IGNORED, reduction="sum")
-
-
-class _SeededDropout(TorchFunctionMode):
-    """Gives each dropout call, in order, the mask of that site. Torch hides attention's, so that is written out."""
-
-    def __init__(self, key: Tensor) -> None:
-        super().__init__()
-        self.key, self.sites = key, 0
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours: dict[Any, Callable[..., Tensor]] = {
-            F.dropout: self._dropout,
-            F.scaled_dot_product_attention: self._attention,
-        }
-        return ours.get(func, func)(*args, **(kwargs or {}))
-
-    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        if not (p and training):
-            return input
-        keep = keep_mask(
-            self.key, torch.ones_like(self.key), 0, [0] * input.dim(), self.sites, input.shape, input.shape, p
-        )
-        self.sites += 1
-        return input * keep / (1 - p)
-
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        if not dropout_p:
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, **options)
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = query @ key.transpose(-2, -1) * (options.get("scale") or query.shape[-1] ** -0.5)
-        if is_causal:
-            attn_mask = torch.ones_like(scores, dtype=torch.bool).tril()
-        if attn_mask is not None:
-            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        return self._dropout(scores.softmax(-1), dropout_p) @ value
