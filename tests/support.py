@@ -123,4 +123,5 @@ def module_job(module, *overrides):
     base = small_job(*kept)
     given = load_config(["parallel.micro_batch_size=2", *overrides])
     config = base.config.replace(parallel=given.parallel, rules=given.rules, passes=given.passes, fetch=given.fetch)
+    config = config.replace(model={"target": type(module).__name__})
     return Job(config, ModuleSource(module), base.data, compile_model(module, config))

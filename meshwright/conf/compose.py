@@ -1,6 +1,7 @@
 """Composes the Hydra groups and the command line into a checked Config."""
 
 import contextlib
+import functools
 import re
 import shlex
 import tempfile
@@ -100,8 +101,7 @@ def _compose(overrides: Sequence[str], folder: Path | None) -> Any:
     arguments = search_path(folder)
     try:
         with hydra.initialize_config_module("meshwright.conf", version_base="1.3"):
-            sources = GlobalHydra.instance().config_loader()
-            groups = {group: sources.get_group_options(group) for group in sources.list_groups("") if group != "hydra"}
+            groups = {group: list(options) for group, options in _built_in_groups().items()}
             for path in folder.glob("*/*.yaml") if folder is not None else ():
                 if path.stem in groups.setdefault(path.parent.name, []):
                     raise ConfigError(f"{path} has the name of a built-in config, which would hide it. Rename it.")
@@ -116,6 +116,13 @@ def _compose(overrides: Sequence[str], folder: Path | None) -> Any:
     if "experiment" in values:
         raise ConfigError(_NO_PACKAGE)
     return values
+
+
+@functools.cache
+def _built_in_groups() -> dict[str, list[str]]:
+    """Hydra must be set up. Listing them takes as long as composing."""
+    sources = GlobalHydra.instance().config_loader()
+    return {group: sources.get_group_options(group) for group in sources.list_groups("") if group != "hydra"}
 
 
 def load_comparison(overrides: Sequence[str], config_dir: str | Path | None = None) -> tuple[Config, dict[str, Config]]:

@@ -1,7 +1,9 @@
-"""The two ways a command ends badly."""
+"""The ways a command ends badly."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class ConfigError(Exception):
@@ -10,6 +12,19 @@ class ConfigError(Exception):
 
 class RunError(Exception):
     """A run failed after it started. Commands exit with status 1."""
+
+
+class CompilerError(RunError):
+    """A fault of Meshwright's own, which no change to the model or the config should be needed for."""
+
+    @classmethod
+    def of(cls, doing: str, error: BaseException) -> "CompilerError":
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = next(iter(str(error).strip().splitlines()), "")[:300].rstrip(".")
+        return cls(
+            f"Meshwright's compiler failed while {doing}. This is a fault of ours, and not of your model or config: "
+            f"please report it. {type(error).__name__} in {Path(frame.filename).name}, line {frame.lineno}: {cause}."
+        )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -98,6 +98,7 @@ class ClusterConfig(Section):
 
     name: str = "local"  # which is measured, and takes only `memory_gib` from here
     devices_per_node: PositiveInt | None = None
+    compute_capability: PositiveFloat = 8.0
     memory_gib: PositiveFloat | None = None
     tflops_16bit: PositiveFloat | None = None
     tflops_fp32: PositiveFloat | None = None

@@ -100,7 +100,10 @@ def settle(config: ModelConfig, target: Any, vocab_size: int) -> ModelConfig:
 
 
 def construct(target: Any, args: Mapping[str, Any]) -> nn.Module:
-    return target(_config(target, args))
+    config = _config(target, args)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):  # its default attention may drop the cap
+        config._attn_implementation = "eager"
+    return target(config)
 
 
 def shipped_class(config: ModelConfig) -> Any:

@@ -8,6 +8,7 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.capture import GRADIENT_PREFIX, capture
+from meshwright.strategies.capture.tracing import Setting
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
 from meshwright.strategies.differentiate.fetch import fetch_parameters
 from meshwright.strategies.differentiate.joint import differentiate
@@ -15,11 +16,12 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, placements, value
 from meshwright.strategies.ir.mesh import Mesh, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
-from meshwright.strategies.ir.stage_graph import Parameter
+from meshwright.strategies.ir.stage_graph import Gpu, Parameter
 from meshwright.strategies.ir.verify import verify
 from meshwright.strategies.partition.programs import partition
+from meshwright.strategies.passes.amp import DTYPES, Amp
 from meshwright.strategies.passes.base import PassContext, PassLevel
-from meshwright.strategies.passes.manager import PassManager
+from meshwright.strategies.passes.manager import PassManager, configured_passes
 from meshwright.strategies.place.propagate import propagate
 from meshwright.strategies.place.rules import place_inputs
 from meshwright.strategies.plan import Fetch, Plan, Stage
@@ -40,7 +42,17 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
     if on_deepspeed:
         check_runs_on_deepspeed(config, applied)
 
-    model = capture(module, micro_batch_size * mesh.dp, seq_len, config.fetch)
+    micro_batches = config.train.global_batch_size // (mesh.dp * micro_batch_size)
+    is_users = config.model.target is not None  # the built-in model's samples keep apart, and it has one path
+    model = capture(
+        module,
+        micro_batch_size * mesh.dp,
+        seq_len,
+        config.fetch,
+        capture_setting(config),
+        parts=micro_batches if is_users and micro_batches * mesh.pp > 1 else None,
+        validates=is_users and bool(config.data.val_fraction or config.data.val_path),
+    )
     model.mesh = mesh
     place_inputs(model, module, config.rules.mp)
     propagate(model)
@@ -50,17 +62,13 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
     per_stage = _chunks_per_stage(config, len(model.layers))
     chunks = split_model(model, mesh.pp * per_stage, parallel.stage_layers)
     parameters = _parameters(model, chunks)
-    alike = _first_with_same_shapes(model)
+    alike, gpu = _first_with_same_shapes(model), _gpu(config)
     joints = [
-        {
-            mp: differentiate(model, chunks[stage :: mesh.pp], parameters, stage, mp, config.device)
-            for mp in sorted(set(alike))
-        }
+        {mp: differentiate(model, chunks[stage :: mesh.pp], parameters, stage, mp, gpu) for mp in sorted(set(alike))}
         for stage in range(mesh.pp)
     ]
     passes.run(PassLevel.PROGRAM, [list(variants.values()) for variants in joints])
 
-    micro_batches = config.train.global_batch_size // (mesh.dp * micro_batch_size)
     tasks, evaluation = (
         training_graph(parallel.schedule, mesh.pp, micro_batches, per_stage),
         evaluation_graph(mesh.pp, per_stage),
@@ -99,9 +107,22 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
         low_precision=_low_precision(model),
         tf32=config.run.tf32 and config.device == "cuda",
         skipped_passes=passes.skipped,
+        notices=model.notices,
         file_settings=config.deepspeed.file_settings,
         deepspeed=lower_onto_deepspeed(model, chunks, alike, config, applied) if on_deepspeed else None,
     )
+
+
+def capture_setting(config: Config) -> Setting:
+    amp = next((each for each in configured_passes(config.passes).values() if isinstance(each, Amp)), None)
+    return Setting(config.device, None if amp is None else DTYPES[amp.dtype])
+
+
+def _gpu(config: Config) -> Gpu | None:
+    if config.device != "cuda":
+        return None
+    here = Gpu.capability_here() if config.cluster.is_local else None
+    return Gpu(here or config.cluster.compute_capability, config.run.deterministic)
 
 
 def _chunks_per_stage(config: Config, layers: int) -> int:

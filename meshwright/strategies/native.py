@@ -39,6 +39,26 @@ class Region:
     outputs: tuple[TensorSpec, ...]
     kernels: Mapping[str, Callable[..., Any]] = field(compare=False)
 
+    @classmethod
+    def of(
+        cls, label: str, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], first_inputs: Sequence[fx.Node] = ()
+    ) -> tuple["Region", list[fx.Node]]:
+        """These nodes as a region, and the nodes that it takes."""
+        inside = set(nodes)
+        read = (*first_inputs, *(x for node in nodes for x in node.all_input_nodes), *outputs)
+        inputs = list(dict.fromkeys(x for x in read if x not in inside))
+        body, writer, twins = fx.Graph(), SourceWriter(), dict[fx.Node, fx.Node]()
+        for index, node in enumerate([*inputs, *nodes]):
+            twins[node] = body.node_copy(node, twins.__getitem__) if node in inside else body.placeholder(f"x{index}")
+            twins[node].name = f"x{index}"
+        lines = [
+            f"def region({', '.join(twins[node].name for node in inputs)}):",
+            *(f"{twins[node].name} = {writer.expression(twins[node])}" for node in nodes),
+            f"return [{', '.join(f'{twins[node].name}.contiguous()' for node in outputs)}]",
+        ]
+        input_specs, output_specs = (tuple(TensorSpec.of(value(node)) for node in part) for part in (inputs, outputs))
+        return cls(label, "\n    ".join(lines), input_specs, output_specs, writer.kernels), inputs
+
     @property
     def __name__(self) -> str:
         return f"{self.label}_{hashlib.sha256(repr((self.source, self.inputs)).encode()).hexdigest()[:6]}"
@@ -47,6 +67,11 @@ class Region:
         if tuple(map(TensorSpec.of, inputs)) != self.inputs:
             raise ValueError(f"{self.__name__} was made for {self.inputs}")
         return [spec.empty() for spec in self.outputs]
+
+    def uncompiled(self, device: torch.device) -> Callable[..., list[Tensor]]:
+        names: dict[str, Any] = global_names(device) | {"kernels": SimpleNamespace(**self.kernels)}
+        exec(self.source, names)
+        return names["region"]
 
     def load(self, device: torch.device, threads: int) -> Callable[..., Any]:
         """The compiled region, from memory or from the cache on disk where possible. Not thread-safe the first time."""
@@ -58,11 +83,11 @@ class Region:
 
     def build(self, device: torch.device, threads: int) -> Path:
         """Compiles the region into the cache, unless it is there."""
-        names: dict[str, Any] = global_names(device) | {"kernels": SimpleNamespace(**self.kernels)}
-        exec(self.source, names)
         with torch.inference_mode(False), torch.no_grad():
             examples = [spec.empty(device).zero_() for spec in self.inputs]
-            traced = torch_private.make_fx(torch.func.functionalize(names["region"]), tracing_mode="fake")(*examples)
+            traced = torch_private.make_fx(torch.func.functionalize(self.uncompiled(device)), tracing_mode="fake")(
+                *examples
+            )
             machine = (
                 torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
             )
@@ -77,19 +102,8 @@ def regions_of(kernels: Mapping[str, Callable[..., Any]]) -> list[Region]:
 def outline(builder: Builder, nodes: Sequence[fx.Node], label: str) -> fx.Node:
     """Replaces nodes by one call of a Region, behind the last. Nodes between them must not use their results."""
     inside = set(nodes)
-    inputs = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
     outputs = [node for node in nodes if any(user not in inside for user in node.users)]
-    body, writer, twins = fx.Graph(), SourceWriter(), dict[fx.Node, fx.Node]()
-    for index, node in enumerate([*inputs, *nodes]):
-        twins[node] = body.node_copy(node, twins.__getitem__) if node in inside else body.placeholder(f"x{index}")
-        twins[node].name = f"x{index}"
-    lines = [
-        f"def region({', '.join(twins[node].name for node in inputs)}):",
-        *(f"{twins[node].name} = {writer.expression(twins[node])}" for node in nodes),
-        f"return [{', '.join(f'{twins[node].name}.contiguous()' for node in outputs)}]",
-    ]
-    input_specs, output_specs = (tuple(TensorSpec.of(value(node)) for node in part) for part in (inputs, outputs))
-    region = Region(label, "\n    ".join(lines), input_specs, output_specs, writer.kernels)
+    region, inputs = Region.of(label, nodes, outputs)
     with builder.after(nodes[-1], role=min(site(node).role for node in nodes), module=site(nodes[0]).module):
         call = builder.call(region, *inputs)
         for index, node in enumerate(outputs):

@@ -100,6 +100,7 @@ class Plan:
     low_precision: torch.dtype | None  # the 16-bit type that the model computes in, if any
     tf32: bool
     skipped_passes: tuple[str, ...] = ()  # enabled, but they do not apply on this engine
+    notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
     file_settings: tuple[FileSetting, ...] = ()  # of deepspeed.config
     deepspeed: Lowering | None = None  # what that engine runs; the stages' programs then only describe the step
 
@@ -189,6 +190,7 @@ class Plan:
             ],
             "replicated_ops": self.replicated_ops,
             "skipped_passes": list(self.skipped_passes),
+            "notices": list(self.notices),
             "ds_config": self.deepspeed and self.deepspeed.ds_config,
             "file_settings": [setting._asdict() for setting in self.file_settings],
         }

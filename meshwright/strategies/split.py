@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor, fx
 
@@ -104,7 +105,9 @@ def flops(node: fx.Node) -> int:
         return 2 * value(x).numel() * sum(value(weight).shape[0] for weight in weights)
     if node.target is ops.attention:
         q, k, _, _, causal = arguments(node)[:5]
-        return (2 if causal else 4) * value(q).numel() * value(k).shape[-2]
+        keys, window = value(k).shape[-2], cast(int | None, node.kwargs.get("window"))
+        beyond_window = (keys - window) ** 2 // keys if window else 0
+        return 2 * value(q).numel() * (keys - beyond_window if causal else 2 * keys)
     if node.target in (aten.matmul.default, aten.mm.default, aten.bmm.default):
         return 2 * value(node).numel() * value(operands(node)[0]).shape[-1]
     return value(node).numel() if node.op == "call_function" and isinstance(value(node), Tensor) else 0

@@ -1,28 +1,49 @@
 """Every use of torch's private names, so that a torch upgrade is checked in one place."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as outside_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "make_fx"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "make_fx",
+    "outside_modes",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 aten = torch.ops.aten
 
 fused_adamw_ = torch._fused_adamw_
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-cuda_flash_attention = aten._scaled_dot_product_flash_attention.default
-cuda_flash_attention_backward = aten._scaled_dot_product_flash_attention_backward.default
+cuda_flash_attention = aten._flash_attention_forward.default
+cuda_flash_attention_backward = aten._flash_attention_backward.default
+cudnn_attention = aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.default
 cuda_efficient_attention = aten._scaled_dot_product_efficient_attention.default
 cuda_efficient_attention_backward = aten._scaled_dot_product_efficient_attention_backward.default
 unsafe_view = aten._unsafe_view.default
 to_copy = aten._to_copy.default
-assert_tensor_metadata = aten._assert_tensor_metadata.default
+lazy_conj = aten._conj.default
+lazy_neg = aten._neg_view.default
+replaces_data = aten._has_compatible_shallow_copy_type.default  # what `x.data = y` asks first
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
 def mutates(target: Callable[..., Any] | str) -> bool:
@@ -38,11 +59,53 @@ def named_arguments(target: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     }
 
 
+def input_types(target: OpOverload) -> list[str]:
+    return [str(argument.type) for argument in target._schema.arguments if not argument.is_out]
+
+
+def has_autocast_rule(target: OpOverload) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has_kernel(target.name(), key) for key in ("AutocastCPU", "AutocastCUDA"))  # type: ignore[arg-type]
+
+
+def settings_of_region(region: torch.autocast) -> tuple[str, torch.dtype | None, bool]:
+    return region.device, region.fast_dtype, region._enabled
+
+
+def share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return x.untyped_storage()._cdata == y.untyped_storage()._cdata
+
+
+def as_parameter(x: torch.Tensor) -> torch.Tensor:
+    """The same tensor, which modules now take for a parameter."""
+    x._is_param = True  # type: ignore[attr-defined]
+    return x
+
+
+def has_backward_hooks(x: torch.Tensor | torch.nn.Module) -> bool:
+    names = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
+    return any(getattr(x, name, None) for name in names)
+
+
+def applying_functions_by(apply: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside, `SomeFunction.apply(...)` calls `apply(SomeFunction, ...)`, even where it was looked up earlier."""
+    stand_in = classmethod(lambda function, *args, **kwargs: apply(function, *args, **kwargs))
+    return mock.patch.object(torch.autograd.function._SingleLevelFunction, "apply", stand_in)
+
+
+@contextlib.contextmanager
+def as_if_exporting() -> Iterator[None]:
+    with mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True):
+        yield
+
+
 def compile_to_file(graph: torch.fx.GraphModule, examples: list[Any], threads: int, path: Path) -> None:
     """Compiles a functional graph with Inductor, for exactly these shapes. The file appears whole or not at all."""
     from torch._inductor import standalone_compile
 
-    options = {"config_patches": {"cpp.threads": threads, "compile_threads": 1, "size_asserts": False}}
+    # `deterministic` keeps it from choosing a reduction by timing, in which two ranks or two runs could differ.
+    patches = {"cpp.threads": threads, "compile_threads": 1, "size_asserts": False, "deterministic": True}
+    options = {"config_patches": patches}
     artifact = standalone_compile(graph, examples, dynamic_shapes="from_example_inputs", options=options)
     artifact.save(path=str(path), format="binary")
 

@@ -12,13 +12,10 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from meshwright.conf.errors import ConfigError
-from meshwright.conf.faults import user_fault
+from meshwright.conf.errors import CompilerError, ConfigError, RunError
 from meshwright.conf.schema import Config
 from meshwright.models.source import ModelSource
-from meshwright.strategies.capture import reusing_exports
 from meshwright.strategies.compiler import compile_model
-from meshwright.strategies.ir.verify import MalformedGraphError
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.checkpoints.agreement import check_agreement
 from meshwright.trainer.checkpoints.manifest import Checkpoint, DataIdentity
@@ -88,7 +85,7 @@ def prepare(
     if start is not None:
         check_agreement(start, config, identity)
     module, ranking = model.skeleton(), None
-    with compiling(config):
+    with compiling():
         if searching:
             config, plan, ranking = choose(module, config)
         else:
@@ -101,29 +98,16 @@ def prepare(
 
 
 @contextlib.contextmanager
-def compiling(config: Config) -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """Graphs are millions of objects that stay alive, so looking for garbage often would take a third of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 10, 10)
     try:
-        with reusing_exports():
-            yield
-    except (
-        RuntimeError,
-        TypeError,
-        ValueError,
-        IndexError,
-        KeyError,
-        AttributeError,
-        AssertionError,
-        MalformedGraphError,
-    ) as error:
-        if config.model.target is None:
-            raise
-        raise ConfigError(
-            f"model._target_={config.model.target} was captured, but uses something that the compiler does not "
-            f"support: {user_fault(error)}"
-        ) from error
+        yield
+    except (ConfigError, RunError, OSError):
+        raise
+    except Exception as error:  # capture and the pass manager have put the user's own faults into words
+        raise CompilerError.of("making the plan", error) from error
     finally:
         gc.set_threshold(*thresholds)
 

@@ -10,6 +10,7 @@ from meshwright.models import own, transformers_models
 from meshwright.models.huggingface import PretrainedWeights, pretrained_config
 from meshwright.models.source import GPT2Source, ModelSource
 from meshwright.strategies.capture import vocabulary_of
+from meshwright.strategies.compiler import capture_setting
 from meshwright.trainer.checkpoints.agreement import SHAPE
 from meshwright.trainer.checkpoints.manifest import Checkpoint
 from meshwright.trainer.data.corpus import Corpus
@@ -62,7 +63,8 @@ def open_model(config: Config, corpus: Corpus, fresh: bool) -> tuple[Config, Mod
         config = _with_seq_len(config) if says_its_shape or not config.data.seq_len else config
         opened = own.OwnSource.open(config.model, seed, fresh)
         if not says_its_shape:
-            config = config.replace(model={"vocab_size": vocabulary_of(opened.skeleton(), config.data.seq_len or 1)})
+            found = vocabulary_of(opened.skeleton(), config.data.seq_len or 1, capture_setting(config))
+            config = config.replace(model={"vocab_size": found})
     if largest >= (vocab_size := config.model.vocab_size or 0):
         raise ConfigError(
             f"{source} has the token id {largest}, but model.vocab_size={vocab_size}. "

@@ -28,6 +28,12 @@ def merged(x):
     return x.transpose(1, 2).flatten(2)
 
 
+def writes(m, x):
+    y = x.clone()
+    y[:, 2], y[:, 4:] = m.shift, x[:, :4].sin()
+    return y
+
+
 # From (batch, 8, 20) to the same shape. The batch is split on dp, and the last dim on mp as 8 + 8 + 4.
 BODIES = {
     "pointwise": lambda m, x: F.gelu(x) * torch.tanh(x) + F.silu(x).pow(2) - (1 - x) + F.gelu(x, approximate="tanh"),
@@ -62,6 +68,8 @@ BODIES = {
     "expand": lambda m, x: x + m.shift.expand(x.shape) * x.unsqueeze(2).expand(-1, -1, 2, -1).sum(2),
     "reshape that cuts shards": lambda m, x: x.view(-1, 8, 2, 10).softmax(-1).reshape(x.shape),
     "no signature": lambda m, x: x.flip(1).roll(3, -1),
+    "writes": writes,
+    "complex": lambda m, x: torch.view_as_real(torch.complex(x, x.sin()).square()).sum(-1),
     "in place": lambda m, x: x.clone().mul_(2).add_(m.scale),
 }
 

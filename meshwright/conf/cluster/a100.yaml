@@ -1,6 +1,7 @@
 # Nodes of eight A100-80GB SXM on NVSwitch, with a 200 Gb/s InfiniBand port for each GPU.
 name: a100
 devices_per_node: 8
+compute_capability: 8.0
 memory_gib: 80
 tflops_16bit: 312
 tflops_fp32: 19.5

@@ -1,6 +1,7 @@
 # Nodes of eight H100-80GB SXM on NVSwitch, with a 400 Gb/s InfiniBand port for each GPU.
 name: h100
 devices_per_node: 8
+compute_capability: 9.0
 memory_gib: 80
 tflops_16bit: 989
 tflops_fp32: 67

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from meshwright.strategies.cost.work import RULES, Work, stream, tensors_in, traffic
 from meshwright.strategies.ir.graph import META, op_name
 from meshwright.strategies.native import Region
-from meshwright.strategies.partition.codegen import global_names
 from meshwright.strategies.torch_private import TorchDispatchMode
 
 _REGION_CALLS = 8  # entering a compiled region costs about as much as this many ATen calls
@@ -52,7 +50,7 @@ def cost_of_call(target: Callable[..., Any], args: Hashable, kwargs: tuple[tuple
     with torch.inference_mode(False), torch.no_grad():  # inference mode would hide what composite ops call
         given, named = _meta(args), {key: _meta(item) for key, item in kwargs}
         with _Watcher() as watcher:
-            result = _body(target)(*given, **named)
+            result = (target.uncompiled(META) if isinstance(target, Region) else target)(*given, **named)
     inputs = list(tensors_in([given, list(named.values())]))
     storages = [x.untyped_storage() for x in inputs]
 
@@ -85,14 +83,6 @@ def _meta(item: Any) -> Any:
     if isinstance(item, tuple):
         return [_meta(part) for part in item]
     return META if isinstance(item, torch.device) else item
-
-
-def _body(target: Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(target, Region):
-        return target
-    names: dict[str, Any] = global_names(META) | {"kernels": SimpleNamespace(**target.kernels)}
-    exec(target.source, names)
-    return names["region"]
 
 
 class _Watcher(TorchDispatchMode):

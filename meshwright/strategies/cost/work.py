@@ -57,17 +57,16 @@ def product(left: int) -> Rule:
     return rule
 
 
-def attention(backward: bool, causal_at: int | None = None, key_block: int = 0) -> Rule:
-    """Fused attention on q, k and v, which follow the gradient in backward. Backward makes the scores again.
-
-    `causal_at` is the argument that says whether it is causal, unless it always is.
-    """
+def attention(backward: bool, always_causal: bool = False, key_block: int = 0) -> Rule:
+    """A fused kernel of `kernels.attention`. Backward takes the gradient first, and makes the scores again."""
 
     def rule(args: Sequence[Any], result: Any) -> Work:
-        q, k = list(tensors_in(args))[backward : backward + 2]
-        scores = q.numel() // q.shape[-1] * k.shape[-2]
-        causal = causal_at is None or any(args[causal_at : causal_at + 1])
-        share = (1 + min(1, key_block / k.shape[-2])) / 2 if causal else 1
+        q, k = args[backward][:2]
+        causal, _, window = (True, None, None) if always_causal else (*args[2 + 2 * backward :], None)[:3]
+        keys = k.shape[-2]
+        scores = q.numel() // q.shape[-1] * keys
+        share = (1 + min(1, key_block / keys)) / 2 if causal else 1
+        share -= (1 - window / keys) ** 2 / 2 if window else 0
         flops = (10 if backward else 4) * scores * q.shape[-1] * share
         kind: Kind = "attention_backward" if backward else "attention"
         return Work(kind, flops, traffic(args, result), q.element_size(), scores, q.shape[-1])
@@ -80,7 +79,7 @@ def joined_attention(backward: bool) -> Rule:
 
     def rule(args: Sequence[Any], result: Any) -> Work:
         q = args[backward].unflatten(-1, (3, args[-2], -1))[:, :, 0].transpose(1, 2)
-        return attention(backward)([q] * 3, None)._replace(bytes=traffic(args, result))
+        return attention(backward, always_causal=True)([[q] * 3] * 2, None)._replace(bytes=traffic(args, result))
 
     return rule
 
@@ -121,14 +120,12 @@ def _allocate(args: Sequence[Any], result: Any) -> Work:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("mm", "bmm"), product(0)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), product(1)),
-    "_scaled_dot_product_flash_attention_for_cpu": attention(False, 4, _CPU_KEY_BLOCK),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": attention(True, 7, _CPU_KEY_BLOCK),
-    "_scaled_dot_product_flash_attention": attention(False, 4),
-    "_scaled_dot_product_flash_attention_backward": attention(True, 11),
-    "_scaled_dot_product_efficient_attention": attention(False, 6),
-    "_scaled_dot_product_efficient_attention_backward": attention(True, 11),
-    "causal_attention": attention(False),
-    "causal_attention_backward": attention(True),
+    "cpu_attention": attention(False, key_block=_CPU_KEY_BLOCK),
+    "cpu_attention_backward": attention(True, key_block=_CPU_KEY_BLOCK),
+    **{f"{kind}_attention": attention(False) for kind in ("flash", "cudnn", "efficient", "blocked")},
+    **{f"{kind}_attention_backward": attention(True) for kind in ("flash", "cudnn", "efficient", "blocked")},
+    "causal_attention": attention(False, always_causal=True),
+    "causal_attention_backward": attention(True, always_causal=True),
     "joined_attention": joined_attention(False),
     "joined_attention_backward": joined_attention(True),
     **dict.fromkeys(("row_loss", "row_loss_"), _normalise),

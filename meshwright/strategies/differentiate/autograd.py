@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from meshwright.strategies import torch_private
 from meshwright.strategies.differentiate.local import LocalBuilder
 from meshwright.strategies.ir.graph import TensorSpec, ancestors, freeze, infer, substituted, thaw, value
+from meshwright.strategies.kernels import strides
 from meshwright.strategies.torch_private import aten, make_fx, mutates, unsafe_view
 
 _NO_OPS = {aten.detach.default, aten.alias.default, aten.clone.default}  # they change strides or autograd alone
+
+# A trace has its inputs' strides in mind, and a graph promises none.
+_WITHOUT_STRIDES: dict[Any, Any] = {
+    aten.view_as_complex.default: strides.as_complex,
+    torch_private.lazy_conj: aten.conj_physical.default,
+    torch_private.lazy_neg: aten.neg.default,
+}
+_NEED_DENSE = {aten.native_group_norm.default, aten.native_group_norm_backward.default}
+
+
+class NoDerivativeError(Exception):
+    """Its text follows the op's name."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,12 @@ def _replay(builder: LocalBuilder, nodes: Sequence[fx.Node], twins: dict[fx.Node
         elif node.target in (aten.view.default, unsafe_view):  # a view would bake in the traced strides
             same = list(value(args[0]).shape) == list(args[1])
             twins[node] = args[0] if same else builder.call(aten.reshape.default, *args)
+        elif node.target is torch_private.lazy_conj and not isinstance(args[0], fx.Node):
+            twins[node] = args[0].conjugate()
         else:
-            twins[node] = builder.call(node.target, *args, **kwargs)
+            if node.target in _NEED_DENSE:
+                args = fx.map_arg(args, lambda x: builder.call(strides.dense, x))
+            twins[node] = builder.call(_WITHOUT_STRIDES.get(node.target, node.target), *args, **kwargs)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -82,8 +101,13 @@ def _trace(target: Callable[..., Any], frozen: Hashable, wanted: tuple[bool, ...
 
     seeds = [TensorSpec.of(result).empty() for result in call(spec.empty() for spec in specs)]
     inputs = [spec.empty().requires_grad_(want) for spec, want in zip(specs, wanted, strict=True)]
-    with torch.enable_grad():
-        traced = make_fx(joint)(*inputs, *seeds)
+    try:
+        with torch.enable_grad():
+            traced = make_fx(joint)(*inputs, *seeds)
+    except RuntimeError as error:
+        if re.search("derivative for .* is not implemented|no autograd formula", str(error)):
+            raise NoDerivativeError("has no derivative. Call it under torch.no_grad()") from error
+        raise
     if any(mutates(node.target) for node in traced.graph.nodes):
         traced = make_fx(torch.func.functionalize(traced))(*(spec.empty() for spec in specs), *seeds)
     return _separate(traced.graph, len(specs), len(seeds))

@@ -11,10 +11,10 @@ from meshwright.strategies.differentiate import update
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder, Pullback
 from meshwright.strategies.differentiate.rules import lower
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, Site, arguments, operands, placements, prune, site, value
+from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, operands, placements, prune, site, value
 from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
-from meshwright.strategies.ir.stage_graph import Parameter, StageGraph
+from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
 from meshwright.strategies.split import Chunk
 from meshwright.strategies.torch_private import aten
 
@@ -27,11 +27,11 @@ class Term(NamedTuple):
 
 
 def differentiate(
-    model: ModelGraph, chunks: Sequence[Chunk], parameters: dict[str, Parameter], stage: int, mp: int, device: str
+    model: ModelGraph, chunks: Sequence[Chunk], parameters: dict[str, Parameter], stage: int, mp: int, gpu: Gpu | None
 ) -> StageGraph:
     """The joint graph of a stage's chunks, for the ranks whose shards are shaped like those at coordinate `mp`."""
-    joint = StageGraph(fx.Graph(), model.mesh, stage, mp, device, model.layers)
-    builder = LocalBuilder(joint, model.sources())
+    joint = StageGraph(fx.Graph(), model.mesh, stage, mp, "cuda" if gpu else "cpu", model.layers, gpu)
+    builder = LocalBuilder(joint, model)
     builder.read_coordinates()
     views = {
         name: update.view_parameter(builder, parameter)
@@ -66,7 +66,7 @@ class _ChunkWalk:
         builder = self.builder
         builder.local = self.local
         self.local.update(self._receive("activation", self.chunk.received, Role.FORWARD))
-        for node in self.chunk.nodes:
+        for node in (node for node in self.chunk.nodes if node not in builder.in_backward):
             # Work on weights alone rises to once a step, and work on constants to once a run.
             role = Role.LR if Source.WEIGHTS in builder.sources[node] else Role.SETUP
             with builder.at(site(node), chunk=self.chunk.index, role=role):
@@ -120,6 +120,10 @@ class _ChunkWalk:
             if builder.needs_gradient(operands(node)[0]):
                 self.terms[operands(node)[0]] += self.terms.pop(node, [])
             return
+        if node.target is ops.custom_backward:
+            self.local[operands(node)[1]] = self._total(node, placements(node))
+        elif node.target is ops.outgoing_gradient:
+            self._run_custom_backward(*operands(node))
         if pullback is None:
             return
         placed = _dual(placements(node))
@@ -144,6 +148,17 @@ class _ChunkWalk:
             if builder.needs_gradient(x):
                 term.meta.setdefault("placements", _term_placements(node, x, placed))
                 self.terms[x].append(Term(term, _term_placements(node, x, placed)))
+
+    def _run_custom_backward(self, x: fx.Node, gradient: fx.Node) -> None:
+        """The model's own backward gets whole gradients, so it need not be linear in them."""
+        builder = self.builder
+        for node in sorted(ancestors([gradient], within=builder.in_backward.__contains__) - self.local.keys()):
+            if node.target is ops.incoming_gradient:  # of a result that nothing uses
+                self.local[node] = builder.call(aten.zeros_like.default, self.local[operands(node)[0]])
+            else:
+                self.local[node], _ = lower(builder, node)
+        term = builder.call(aten.alias.default, self.local[gradient])  # in backward, wherever the value was made
+        self.terms[x].append(Term(term, placements(gradient)))
 
     def _total(self, node: fx.Node, want: Placements) -> fx.Node:
         """Terms of one placement are summed before they are resharded, so one collective serves them all."""

@@ -1,15 +1,16 @@
 """Emits one rank's local ops for values of the placed graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, placements, value
+from meshwright.strategies.ir.gradients import backward_nodes
+from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, placements, value
 from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placements, Replicate, Shard
-from meshwright.strategies.ir.model_graph import Source
+from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import dropout, shards
 from meshwright.strategies.torch_private import aten
@@ -21,17 +22,26 @@ SCALAR = TensorSpec((), torch.float64)
 Pullback = Callable[[Any], Iterable[tuple[fx.Node, fx.Node]]]
 
 
+Lowered = tuple[Any, Pullback | None]  # a node's local value, and what emits its backward
+Terms = Iterator[tuple[fx.Node, fx.Node]]
+
+
+def pair_terms(inputs: Sequence[fx.Node], terms: Sequence[fx.Node | None]) -> Terms:
+    return ((x, term) for x, term in zip(inputs, terms, strict=False) if term is not None)
+
+
 class LocalBuilder(Builder):
-    def __init__(self, stage: StageGraph, sources: dict[fx.Node, Source]) -> None:
+    def __init__(self, stage: StageGraph, model: ModelGraph) -> None:
         super().__init__(stage.graph)
         self.stage = stage
-        self.sources = sources
+        self.sources, self.trained = model.sources(), model.trained()
+        self.in_backward = backward_nodes(model.graph.nodes)
         self.local: dict[fx.Node, Any] = {}  # of the chunk at hand: placed node -> its local node, or a list of them
         self.loss_terms: list[fx.Node] = []
         self._reads: dict[tuple[str, int], fx.Node] = {}
 
     def needs_gradient(self, node: fx.Node | None) -> bool:
-        return node is not None and Source.WEIGHTS in self.sources[node] and value(node).is_floating_point()
+        return node in self.trained
 
     def local_spec(self, node: fx.Node) -> TensorSpec:
         at = Coordinate(0, self.stage.mp, self.stage.stage)  # dp shards are all alike
@@ -84,18 +94,20 @@ class LocalBuilder(Builder):
                 x = self.collective(ops.all_reduce, x, axis)
         return x
 
-    def dropout_mask(self, like: fx.Node, last_dim: int | None, rate: float, site: int) -> tuple[fx.Node, fx.Node]:
-        """The mask and the scale for a tensor placed like `like`, perhaps with another, unsplit, last dim."""
+    def dropout_mask(self, node: fx.Node, like: fx.Node, last_dim: int | None = None) -> tuple[fx.Node, fx.Node]:
+        """The mask and the scale of a node's dropout, on a tensor like `like` but for an unsplit `last_dim`."""
+        rate, site = arguments(node)[-2:]
         whole, shape = list(value(like).shape), list(self.local_spec(like).shape)
         if last_dim is not None:
             whole[-1] = shape[-1] = last_dim
         key, training = (self.read(name, INDEX, Role.LR) for name in ("dropout_key", "training"))
-        micro_batch = self.read("micro_batch", INDEX, Role.FORWARD) if Source.BATCH in self.sources[like] else 0
+        samples = node.meta.get("samples", (0, whole[0], 1))  # capture leaves it out where it can only be so
+        micro_batch = self.read("micro_batch", INDEX, Role.FORWARD) if samples else 0
         starts = [self.start(placements(like), dim) for dim in range(len(whole))]
         with self.at(role=Role.SETUP):  # as a tensor, so that layers differ only in their inputs
             number = self.call(aten.full.default, [], site, dtype=torch.int64, device=torch.device("meta"))
         with self.at(role=Role.FORWARD):
-            keep = self.call(dropout.keep_mask, key, training, micro_batch, starts, number, shape, whole, rate)
+            keep = self.call(dropout.keep_mask, key, training, micro_batch, starts, number, shape, whole, rate, samples)
         return keep, self.call(dropout.keep_scale, training, rate)
 
     def _size(self, axis: str, shard: Shard) -> int:

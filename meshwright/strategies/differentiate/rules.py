@@ -1,22 +1,21 @@
 """How each op of the placed graph runs on one rank, forward and backward. Ops not listed here go to autograd."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
-from meshwright.strategies.differentiate.autograd import call_with_autograd
-from meshwright.strategies.differentiate.local import LocalBuilder, Pullback
+from meshwright.strategies.capture.faults import refusal
+from meshwright.strategies.differentiate.attention import lower_attention
+from meshwright.strategies.differentiate.autograd import NoDerivativeError, call_with_autograd
+from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms, pair_terms
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, arguments, operands, placements, site, substituted, value
+from meshwright.strategies.ir.graph import Role, arguments, op_name, operands, placements, site, substituted, value
 from meshwright.strategies.ir.mesh import Shard
 from meshwright.strategies.ir.model_graph import Source
-from meshwright.strategies.kernels import activation, attention, dropout, gradients, loss, shards
+from meshwright.strategies.kernels import activation, dropout, gradients, loss, shards
 from meshwright.strategies.torch_private import aten
-
-Lowered = tuple[Any, Pullback | None]
-Terms = Iterator[tuple[fx.Node, fx.Node]]
 
 HEAD_ALIGNMENT = {"cpu": 1, "cuda": 64}  # rows
 
@@ -31,15 +30,14 @@ def _by_autograd(builder: LocalBuilder, node: fx.Node) -> Lowered:
     if node.target in (aten.reshape.default, aten.expand.default):
         args = (args[0], list(builder.local_spec(node).shape))
     wanted = [builder.needs_gradient(x) for x in operands(node)]
-    if not any(wanted):
+    if not (builder.needs_gradient(node) and any(wanted)):
         result = builder.call(node.target, *args, **kwargs)
         return builder.unpack(result) if isinstance(value(result), list) else result, None
-    result, pullback = call_with_autograd(builder, node.target, args, kwargs, wanted)
-    return result, lambda seed: _pair(operands(node), pullback(seed))
-
-
-def _pair(inputs: Sequence[fx.Node], terms: Sequence[fx.Node | None]) -> Terms:
-    return ((x, term) for x, term in zip(inputs, terms, strict=False) if term is not None)
+    try:
+        result, pullback = call_with_autograd(builder, node.target, args, kwargs, wanted)
+    except NoDerivativeError as error:
+        raise refusal(node, f"{op_name(node.target)} {error}") from error
+    return result, lambda seed: pair_terms(operands(node), pullback(seed))
 
 
 def _reshard(builder: LocalBuilder, node: fx.Node) -> Lowered:
@@ -49,6 +47,10 @@ def _reshard(builder: LocalBuilder, node: fx.Node) -> Lowered:
 
 def _cast(builder: LocalBuilder, node: fx.Node) -> Lowered:
     return builder.cast(builder.local[operands(node)[0]], value(node).dtype), None
+
+
+def _same_value(builder: LocalBuilder, node: fx.Node) -> Lowered:
+    return builder.local[operands(node)[0]], None
 
 
 def _getitem(builder: LocalBuilder, node: fx.Node) -> Lowered:
@@ -125,8 +127,8 @@ def _embedding(builder: LocalBuilder, node: fx.Node) -> Lowered:
 
 
 def _dropout(builder: LocalBuilder, node: fx.Node) -> Lowered:
-    x, rate, call = arguments(node)
-    mask = builder.dropout_mask(x, None, rate, call)
+    x = operands(node)[0]
+    mask = builder.dropout_mask(node, x)
     return (
         builder.call(dropout.apply_mask, builder.local[x], *mask),
         lambda seed: [(x, builder.call(dropout.apply_mask, seed, *mask))],
@@ -139,24 +141,6 @@ def _gelu(builder: LocalBuilder, node: fx.Node) -> Lowered:
         return _by_autograd(builder, node)
     result, slope = builder.unpack(builder.call(activation.gelu, builder.local[x]))
     return result, lambda seed: [(x, builder.call(activation.gelu_backward, seed, slope))]
-
-
-def _attention(builder: LocalBuilder, node: fx.Node) -> Lowered:
-    q, k, _, whole_mask, causal, scale, rate, call = arguments(node)
-    qkv = [builder.local[x] for x in operands(node)[:3]]
-    mask = whole_mask and builder.call(attention.additive_mask, builder.local[whole_mask], value(q).dtype)
-    fused = attention.fused_kernels(builder.stage.device, value(qkv[0]), masked=mask is not None)
-    if rate or fused is None or builder.needs_gradient(whole_mask):
-        drop = builder.dropout_mask(q, value(k).shape[-2], rate, call) if rate else (None, None)
-        wanted = [builder.needs_gradient(x) for x in operands(node)] + [False] * (2 if rate else 0)
-        args = (qkv, mask, causal, scale, *drop)
-        result, pullback = call_with_autograd(builder, attention.explicit_attention, args, {}, wanted)
-        return result, lambda seed: _pair(operands(node), pullback(seed))
-    forward, backward = fused
-    saved = builder.unpack(builder.call(forward, qkv, mask, causal, scale))
-    return saved[0], lambda seed: _pair(
-        operands(node), builder.unpack(builder.call(backward, seed, qkv, saved, mask, causal, scale))
-    )
 
 
 def _logit_gradient(
@@ -229,12 +213,13 @@ _RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Lowered]] = {
     ops.reshard: _reshard,
     ops.cast: _cast,
     operator.getitem: _getitem,
+    **dict.fromkeys((aten.detach.default, ops.outgoing_gradient, ops.custom_backward), _same_value),
     ops.linear: _linear,
     ops.joined_linear: _joined_linear,
     ops.embedding: _embedding,
     ops.dropout: _dropout,
     aten.gelu.default: _gelu,
-    ops.attention: _attention,
+    ops.attention: lower_attention,
     ops.cross_entropy: _cross_entropy,
     ops.linear_cross_entropy: _linear_cross_entropy,
 }

@@ -1,13 +1,15 @@
 """The model and its loss as one forward graph on global tensors."""
 
 import enum
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from torch import Tensor, fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import operands
+from meshwright.strategies.ir.graph import operands, value
 from meshwright.strategies.ir.mesh import Mesh
+from meshwright.strategies.torch_private import aten
 
 
 class Source(enum.Flag):
@@ -32,6 +34,7 @@ class ModelGraph:
     constants: dict[str, Tensor]
     mesh: Mesh = field(default_factory=Mesh)
     replicated_ops: dict[str, str] = field(default_factory=dict)  # module -> an op there that gathers its inputs
+    notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
 
     def inputs(self, kind: str) -> dict[str, fx.Node]:
         return {node.meta[kind]: node for node in self.graph.find_nodes(op="placeholder") if kind in node.meta}
@@ -50,3 +53,21 @@ class ModelGraph:
                 source |= found[operand]
             found[node] = source
         return found
+
+    def trained(self) -> set[fx.Node]:
+        """The values that a gradient flows through, on its way to a parameter."""
+        found = set(self.inputs("parameter").values())
+        for node in self.graph.nodes:
+            if node.op == "call_function" and carries_gradient(node, found):
+                found.add(node)
+        return found
+
+
+_CUT_GRADIENTS = {aten.detach.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default}
+
+
+def carries_gradient(node: fx.Node, trained: Container[fx.Node]) -> bool:
+    """Whether a call's result does, given the earlier values that do."""
+    results = value(node) if isinstance(value(node), list) else [value(node)]
+    is_continuous = any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results)
+    return is_continuous and node.target not in _CUT_GRADIENTS and any(x in trained for x in node.all_input_nodes)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from meshwright.strategies.kernels.attention import additive_mask, explicit_attention
 from meshwright.strategies.kernels.loss import IGNORED
 
 # ---- Ops of the forward graph
@@ -44,10 +45,45 @@ def dropout(x: Tensor, rate: float, site: int) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, rate: float, site: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    rate: float,
+    site: int,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Stays opaque until it is bound to a device's kernel. `rate` and `site` are as for `dropout`."""
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    """Stays opaque until it is bound to a device's kernel. `rate` and `site` are as for `dropout`.
+
+    k and v may have fewer heads than q. A causal query sees `window` keys, its own included. Scores are squeezed to
+    within `softcap` by a tanh. `sinks` gives each head one more score in its softmax, which has no value.
+    """
+    if q.is_meta:
+        return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    if window is None and softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    qkv, mask = (q, k, v) if sinks is None else (q, k, v, sinks), mask if mask is None else additive_mask(mask, q.dtype)
+    return explicit_attention(qkv, mask, causal, scale, window=window, softcap=softcap)
+
+
+def incoming_gradient(result: Tensor) -> Tensor:
+    """The gradient of a `custom_backward`. The ops that follow from it run in backward."""
+    return result
+
+
+def outgoing_gradient(x: Tensor, gradient: Tensor) -> Tensor:
+    """Gives x this gradient. Only a `custom_backward` reads the result."""
+    return x
+
+
+def custom_backward(result: Tensor, incoming: Tensor, outgoing: Sequence[Tensor]) -> Tensor:
+    """A result of the model's own autograd function, whose backward leads from `incoming` to each of `outgoing`."""
+    return result
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -150,6 +186,7 @@ def adamw(
 COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter})
 STATE_OPS = frozenset({learning_rate, own_shard, square_sum, adamw})
 EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, adamw})
+GRADIENT_MARKS: frozenset[Any] = frozenset({incoming_gradient, outgoing_gradient, custom_backward})
 LOSSES = frozenset({cross_entropy, linear_cross_entropy})
 
 for _op in (*EFFECTS, *COLLECTIVES, wait):

@@ -98,6 +98,20 @@ class Bucket:
         return self.shard(dp, ranks) if self.sharding >= from_stage else range(self.size)
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """What the choice of a GPU's kernels depends on."""
+
+    capability: float  # 7.0 for a V100, 8.0 for an A100, 9.0 for an H100
+    deterministic: bool
+
+    @staticmethod
+    def capability_here() -> float | None:
+        """That of this machine's oldest GPU."""
+        found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        return min((major + minor / 10 for major, minor in found), default=None)
+
+
 @dataclass
 class StageGraph:
     """The joint graph that the ranks of one stage with the same local shapes run. `mp` is one such coordinate.
@@ -111,6 +125,7 @@ class StageGraph:
     mp: int
     device: str
     layers: tuple[str, ...]
+    gpu: Gpu | None = None
     buckets: list[Bucket] = field(default_factory=list)
     incoming: dict[tuple[str, int], dict[str, TensorSpec]] = field(default_factory=dict)  # by (direction, chunk)
 

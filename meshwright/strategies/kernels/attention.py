@@ -1,11 +1,12 @@
-"""Each device's fused attention behind one signature, and the explicit form that exact dropout needs.
+"""Torch's fused attention kernels behind one signature, and the explicit form that exact dropout needs.
 
-A fused forward returns its output, then whatever its backward needs. A mask is additive.
+`qkv` are (batch, heads, positions, width), and k and v may have fewer heads, each shared by a group of queries. A
+mask is additive. `window` is how many keys a causal query sees, its own included. A fused forward returns its output,
+then whatever its backward needs.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,33 +17,45 @@ from meshwright.strategies.kernels.dropout import apply_mask
 Tensors = Sequence[Tensor]
 
 
-def fused_kernels(device: str, q: Tensor, masked: bool) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The forward and backward kernels for such queries, or None where the device has none."""
-    if device == "cpu":
-        return cpu_attention, cpu_attention_backward
-    if q.dtype == torch.float64 or q.shape[-1] % 8 or (masked and q.shape[-2] % 8):
-        return None
-    if q.dtype.itemsize == 2 and not masked and q.shape[-1] <= 256:
-        return flash_attention, flash_attention_backward
-    return efficient_attention, efficient_attention_backward
-
-
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask.to(dtype)
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
 
 
+def hidden_keys(queries: range, keys: range, window: int | None, device: torch.device) -> Tensor:
+    """Which keys lie after a query, or too far before it."""
+    rows, columns = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
+    distance = rows.unsqueeze(-1) - columns
+    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
+
 def explicit_attention(
-    qkv: Tensors, mask: Tensor | None, causal: bool, scale: float | None, keep: Tensor | None, boost: Tensor | None
+    qkv: Tensors,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    keep: Tensor | None = None,
+    boost: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
-    q, k, v = qkv
+    """A fourth entry of `qkv` holds each head's sink: a score that takes part in the softmax and has no value."""
+    q, k, v, *sinks = qkv
+    k, v = (_for_each_query_head(x, q.shape[1]) for x in (k, v))
     scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.transpose(-2, -1)
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
     if causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
-    weights = (scores if mask is None else scores + mask).softmax(-1)
-    return (weights if keep is None or boost is None else apply_mask(weights, keep, boost)) @ v
+        scores = scores.masked_fill(hidden_keys(range(q.shape[2]), range(k.shape[2]), window, q.device), -math.inf)
+    if mask is not None:
+        blind = (mask == -math.inf).all(-1, keepdim=True)  # such a query gives zeros, as in torch's kernels
+        scores = scores + mask.masked_fill(blind, 0)
+    if sinks:
+        scores = torch.cat([scores, sinks[0].reshape(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]] if sinks else scores.softmax(-1)
+    result = (weights if keep is None or boost is None else apply_mask(weights, keep, boost)) @ v
+    return result if mask is None else result.masked_fill(blind, 0)
 
 
 def cpu_attention(qkv: Tensors, mask: Tensor | None, causal: bool, scale: float | None) -> Tensors:
@@ -56,41 +69,87 @@ def cpu_attention_backward(
     return torch_private.cpu_flash_attention_backward(*inputs, *saved, 0.0, causal, attn_mask=mask, scale=scale)
 
 
-def flash_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None) -> Tensors:
-    out, log_sum, _, _, _, _, seed, offset, _ = torch_private.cuda_flash_attention(
-        *dense_rows(qkv), 0.0, causal, scale=scale
+def flash_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None, window: int | None = None) -> Tensors:
+    lengths = (qkv[0].shape[2], qkv[1].shape[2])
+    out, log_sum, state, unused, _ = torch_private.cuda_flash_attention(
+        *_swap_heads(dense_rows(qkv)), None, None, *lengths, 0.0, causal, False, scale=scale, **_window_sizes(window)
+    )
+    return out.transpose(1, 2), log_sum, state, unused
+
+
+def flash_attention_backward(
+    gradient: Tensor,
+    qkv: Tensors,
+    saved: Tensors,
+    mask: None,
+    causal: bool,
+    scale: float | None,
+    window: int | None = None,
+) -> Tensors:
+    out, log_sum, state, unused = saved
+    tensors, lengths = _swap_heads(dense_rows([gradient, *qkv, out])), (qkv[0].shape[2], qkv[1].shape[2])
+    return _swap_heads(
+        torch_private.cuda_flash_attention_backward(
+            *tensors, log_sum, None, None, *lengths, 0.0, causal, state, unused, scale=scale, **_window_sizes(window)
+        )
+    )
+
+
+def cudnn_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None) -> Tensors:
+    out, log_sum, _, _, _, _, seed, offset, _ = torch_private.cudnn_attention(
+        *dense_rows(qkv), None, True, 0.0, causal, scale=scale
     )
     return out, log_sum, seed, offset
 
 
-def flash_attention_backward(
+def cudnn_attention_backward(
     gradient: Tensor, qkv: Tensors, saved: Tensors, mask: None, causal: bool, scale: float | None
 ) -> Tensors:
-    out, log_sum, seed, offset = saved
-    lengths = (qkv[0].shape[-2], qkv[1].shape[-2])
-    return torch_private.cuda_flash_attention_backward(
-        *dense_rows([gradient, *qkv]), out, log_sum, None, None, *lengths, 0.0, causal, seed, offset, scale=scale
+    lengths = (qkv[0].shape[2], qkv[1].shape[2])
+    return torch_private.cudnn_attention_backward(
+        *dense_rows([gradient, *qkv]), *saved, None, None, None, *lengths, 0.0, causal, scale=scale
     )
 
 
 def efficient_attention(qkv: Tensors, mask: Tensor | None, causal: bool, scale: float | None) -> Tensors:
-    bias = _full_mask(mask, qkv)
-    return torch_private.cuda_efficient_attention(*dense_rows(qkv), bias, True, 0.0, causal, scale=scale)
+    """It knows no groups, so keys and values are repeated for the length of the call."""
+    tensors = dense_rows([_for_each_query_head(x, qkv[0].shape[1]) for x in qkv])
+    return torch_private.cuda_efficient_attention(*tensors, _full_mask(mask, qkv), True, 0.0, causal, scale=scale)
 
 
 def efficient_attention_backward(
     gradient: Tensor, qkv: Tensors, saved: Tensors, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensors:
-    wanted = [True, True, True, False]
-    return torch_private.cuda_efficient_attention_backward(
-        *dense_rows([gradient, *qkv]), _full_mask(mask, qkv), *saved, 0.0, wanted, causal, scale=scale
-    )[:3]
-
-
-def _full_mask(mask: Tensor | None, qkv: Tensors) -> Tensor | None:
-    return None if mask is None else mask.expand(*qkv[0].shape[:-1], qkv[1].shape[-2])
+    tensors = dense_rows([gradient, *(_for_each_query_head(x, qkv[0].shape[1]) for x in qkv)])
+    found = torch_private.cuda_efficient_attention_backward(
+        *tensors, _full_mask(mask, qkv), *saved, 0.0, [True, True, True, False], causal, scale=scale
+    )
+    return [
+        each if each.shape == x.shape else each.unflatten(1, (x.shape[1], -1)).sum(2)
+        for each, x in zip(found, qkv, strict=False)
+    ]
 
 
 def dense_rows(tensors: Tensors) -> list[Tensor]:
     """The fused kernels read the last dim as contiguous without checking."""
     return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+
+
+def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
+    batch, shared, *rest = x.shape
+    return x if shared == heads else x.unsqueeze(2).expand(batch, shared, heads // shared, *rest).flatten(1, 2)
+
+
+def _swap_heads(tensors: Tensors) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def _window_sizes(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
+def _full_mask(mask: Tensor | None, qkv: Tensors) -> Tensor | None:
+    if mask is None:
+        return None
+    rows = mask.expand(*mask.shape[:-1], qkv[1].shape[2]).contiguous()
+    return rows.expand(*qkv[0].shape[:-1], -1)

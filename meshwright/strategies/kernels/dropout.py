@@ -24,15 +24,23 @@ def keep_mask(
     shape: Sequence[int],
     global_shape: Sequence[int],
     rate: float,
+    samples: Sequence[int] | None = None,
 ) -> Tensor:
     """Which elements survive, in the block of `shape` at `starts` of a micro-batch's tensor of `global_shape`.
 
-    Micro-batches follow each other along dim 0. `training` is 1, or 0 to keep everything.
+    `training` is 1, or 0 to keep everything. `samples` says how micro-batches make up the whole batch's tensor: along
+    which dim, in turns of how many entries, and how many there are. By default they follow each other along dim 0.
     """
-    rows = torch.zeros((), dtype=torch.int64, device=key.device) + micro_batch
-    for start, length, whole in zip(starts[:-1], shape[:-1], global_shape[:-1], strict=True):
-        rows = rows.unsqueeze(-1) * whole + start + torch.arange(length, device=key.device)
-    columns = torch.arange(shape[-1], device=key.device) + starts[-1]
+    along, turn, count = samples or (0, global_shape[0], 1)
+    indices = [torch.arange(length, device=key.device) + start for start, length in zip(starts, shape, strict=True)]
+    is_one_turn = turn == global_shape[along]
+    indices[along] = (
+        indices[along] + (micro_batch + (0 if is_one_turn else indices[along] // turn * (count - 1))) * turn
+    )
+    *leading, columns = indices
+    rows = torch.zeros((), dtype=torch.int64, device=key.device)
+    for dim, index in enumerate(leading):
+        rows = rows.unsqueeze(-1) * (global_shape[dim] * (count if dim == along else 1)) + index
     # The costly 64-bit hash runs once a row and once a column, and only a 32-bit one on every element.
     salt = _mix(key + site)
     bits = _mix(salt + rows).to(torch.int32).unsqueeze(-1) + _mix(~salt - columns).to(torch.int32)

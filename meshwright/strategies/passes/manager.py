@@ -7,6 +7,7 @@ from typing import Any
 
 from meshwright.conf.compose import validate
 from meshwright.conf.errors import ConfigError, suggest
+from meshwright.conf.faults import user_fault
 from meshwright.conf.schema import Section
 from meshwright.conf.targets import import_target
 from meshwright.strategies.deepspeed.lower import applies_on_deepspeed
@@ -51,13 +52,30 @@ class PassManager:
             if each.level is level:
                 before = census()
                 for target in itertools.chain(*groups):
-                    each.apply(target, self.context)
+                    _apply(name, each, target, self.context)
                     prune(target.graph)
                     try:
                         verify(target)
                     except MalformedGraphError as error:
+                        if _is_ours(each):
+                            raise
                         raise ConfigError(f"passes.{name} left a malformed graph: {error}.") from error
                 self.context.record(name, each, before, census())
+
+
+def _apply(name: str, each: PassBase, target: ModelGraph | StageGraph, context: PassContext) -> None:
+    try:
+        each.apply(target, context)
+    except ConfigError:
+        raise
+    except Exception as error:  # a user's pass may raise anything
+        if _is_ours(each):
+            raise
+        raise ConfigError(f"passes.{name} failed: {user_fault(error)}") from error
+
+
+def _is_ours(each: PassBase) -> bool:
+    return type(each).__module__.startswith("meshwright.")
 
 
 def configured_passes(config: Mapping[str, Mapping[str, Any]]) -> dict[str, PassBase]:

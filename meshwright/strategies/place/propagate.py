@@ -40,7 +40,7 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
 
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         inputs = operands(node)
-        if node.target in (operator.getitem, ops.fetch):
+        if node.target in (operator.getitem, ops.fetch, *ops.GRADIENT_MARKS):
             node.meta["placements"] = placements(inputs[0])
             continue
         signature = signature_of(node)

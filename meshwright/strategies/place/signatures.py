@@ -82,6 +82,16 @@ def _select(node: fx.Node) -> Signature:
     return Signature([dims], [entry for entry in dims if entry is not None])
 
 
+def _stack(node: fx.Node) -> Signature:
+    dims = _free(len(_shape(node)), [_named(node)["dim"]])
+    return Signature([[entry for entry in dims if entry is not None]] * len(operands(node)), dims)
+
+
+def _select_scatter(node: fx.Node) -> Signature:
+    dims = _free(len(_shape(node)), [_named(node)["dim"]])
+    return Signature([dims, [entry for entry in dims if entry is not None]], dims)
+
+
 def _permute(node: fx.Node) -> Signature:
     named, dims = _named(node), _free(len(_shape(node)))
     order = list(named.get("dims", range(len(dims))))
@@ -152,10 +162,16 @@ def _embedding(node: fx.Node) -> Signature:
 
 
 def _attention(node: fx.Node) -> Signature:
-    shape, mask = _shape(node), arguments(node)[3]
-    dims = _free(len(shape), [-2, -1])
-    masks = [] if mask is None else [[*_broadcast(_shape(mask)[:-2], shape[:-2]), None, None]]
-    return Signature([dims, dims, dims, *masks], dims)
+    """Query heads stay with the key and value head that they share, unless all share one."""
+    shape, (_, k, _, mask) = _shape(node), arguments(node)[:4]
+    shared = _shape(k)[1]
+    heads = Dim(1, shape[1] // shared if shared > 1 else 1)
+    queries, keys = [Dim(0), heads, None, None], [Dim(0), Dim(1) if shared > 1 else None, None, None]
+    inputs: list[Dims] = [queries, keys, keys]
+    if mask is not None:
+        batch, head = (_broadcast(_shape(mask), shape) if len(_shape(mask)) == 4 else [None, None])[:2]
+        inputs.append([batch, head and heads, None, None][: len(_shape(mask))])
+    return Signature([*inputs, *[[heads]] * ("sinks" in node.kwargs)], queries)
 
 
 def _cross_entropy(node: fx.Node) -> Signature:
@@ -172,9 +188,12 @@ _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     aten.slice: _slice,
     aten.baddbmm: _add_matmul,
     aten.select: _select,
+    aten.select_scatter: _select_scatter,
+    aten.stack: _stack,
+    **dict.fromkeys((aten.complex, aten.real, aten.imag), _pointwise),
     **dict.fromkeys((ops.dropout, ops.cast, aten.expand, aten.detach, aten.masked_fill, aten.where), _pointwise),
     **dict.fromkeys((aten.gelu, aten.silu, aten.rsub, aten.type_as, aten.zeros_like, aten.ones_like), _pointwise),
-    **dict.fromkeys((aten.cat, aten.softmax, aten.log_softmax, aten.cumsum), _along),
+    **dict.fromkeys((aten.cat, aten.softmax, aten.log_softmax, aten.cumsum, aten.slice_scatter), _along),
     **dict.fromkeys((aten.split, aten.split_with_sizes, aten.chunk), _along),
     **dict.fromkeys((aten.transpose, aten.permute, aten.t), _permute),
     **dict.fromkeys((aten.sum, aten.mean, aten.amax), _reduction),

@@ -36,7 +36,7 @@ def plan(config: Config, console: Console) -> None:
     if job.ranking is not None:
         print_ranking(console, job.ranking)
     if forecast.room is not None and not forecast.fits:
-        with compiling(job.config):
+        with compiling():
             advice = does_not_fit(job.model.skeleton(), job.config, forecast.room.needed(forecast.costs.peaks))
         console.print(advice, style="bold red", soft_wrap=True)
     print_engine(console, job)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -18,22 +20,31 @@ class SeededDropout(TorchFunctionMode):
     def __init__(self, key: Tensor) -> None:
         super().__init__()
         self.key, self.sites = key, 0
+        self._ours: dict[Any, Callable[..., Any]] = {
+            F.dropout: self._dropout,
+            torch.dropout: lambda input, p, train: self._dropout(input, p, train),
+            torch.dropout_: lambda input, p, train: self._dropout(input, p, train, inplace=True),
+            F.scaled_dot_product_attention: self._attention,
+            F.multi_head_attention_forward: partial(self._looking_inside, F.multi_head_attention_forward),
+        }
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours: dict[Any, Callable[..., Tensor]] = {
-            F.dropout: self._dropout,
-            F.scaled_dot_product_attention: self._attention,
-        }
-        return ours.get(func, func)(*args, **(kwargs or {}))
+        return self._ours.get(func, func)(*args, **(kwargs or {}))
+
+    def _looking_inside(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A mode is off within a function that it has been asked about."""
+        with mock.patch.object(F, "has_torch_function", lambda _: False), self:
+            return function(*args, **kwargs)
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (p and training):
             return input
-        keep = keep_mask(
-            self.key, torch.ones_like(self.key), 0, [0] * input.dim(), self.sites, input.shape, input.shape, p
-        )
+        result = input * 0 if p == 1 else input * self._mask(input.shape or (1,), p).view(input.shape) / (1 - p)
+        return input.copy_(result) if inplace else result
+
+    def _mask(self, shape: tuple[int, ...], rate: float) -> Tensor:
         self.sites += 1
-        return input * keep / (1 - p)
+        return keep_mask(self.key, torch.ones_like(self.key), 0, [0] * len(shape), self.sites - 1, shape, shape, rate)
 
     def _attention(
         self,
@@ -47,10 +58,12 @@ class SeededDropout(TorchFunctionMode):
     ) -> Tensor:
         if not dropout_p:
             return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, **options)
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        if options.get("enable_gqa"):
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
         scores = query @ key.transpose(-2, -1) * (options.get("scale") or query.shape[-1] ** -0.5)
         if is_causal:
             attn_mask = torch.ones_like(scores, dtype=torch.bool).tril()
         if attn_mask is not None:
             scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        return self._dropout(scores.softmax(-1), dropout_p) @ value
+        blind = (scores == -math.inf).all(-1, keepdim=True)
+        return self._dropout(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), dropout_p) @ value

@@ -16,9 +16,11 @@ from meshwright.strategies import torch_private
 from meshwright.strategies.cost.calls import Layout, cost_of_call
 from meshwright.strategies.cost.machine import Rate, Wire, amounts, rate_name
 from meshwright.strategies.cost.work import Work, traffic
+from meshwright.strategies.differentiate.attention import choose_kernels
 from meshwright.strategies.ir.graph import META
 from meshwright.strategies.ir.mesh import WORLD, stage_group
-from meshwright.strategies.kernels import attention, gradients
+from meshwright.strategies.ir.stage_graph import Gpu
+from meshwright.strategies.kernels import gradients
 from meshwright.strategies.torch_private import aten
 from meshwright.trainer.runtime.transport import Transport
 
@@ -35,7 +37,7 @@ class Sample(NamedTuple):
 
 def _samples(kind: str, device: torch.device) -> Iterator[Sample]:
     """For a kind of device, with tensors on that or on meta."""
-    scale = _GPU_SCALE if kind == "cuda" else 1
+    scale, gpu = (_GPU_SCALE, Gpu(Gpu.capability_here() or 8.0, deterministic=False)) if kind == "cuda" else (1, None)
 
     def make(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full(shape, 0.01, dtype=dtype, device=device)
@@ -58,9 +60,9 @@ def _samples(kind: str, device: torch.device) -> Iterator[Sample]:
             yield Sample(gradients.add_weight_gradient_, (weight.clone(), y, x))
         for batch, length, heads, width in [(1, 16, 2, 32), (2, 64, 4, 32), (1, 256, 4, 64)][: 2 if slow else 3]:
             qkv = [make(batch * scale, length * scale, heads, width, dtype=dtype).transpose(1, 2) for _ in range(3)]
-            if kernels := attention.fused_kernels(kind, qkv[0], masked=False):
-                yield Sample(kernels[0], (qkv, None, True, None))
-                yield Sample(kernels[1], (qkv[0], qkv, list(kernels[0](qkv, None, True, None)), None, True, None))
+            forward, backward = choose_kernels(gpu, qkv, masked=False, causal=True, structure=set())
+            yield Sample(forward, (qkv, None, True, None))
+            yield Sample(backward, (qkv[0], qkv, list(forward(qkv, None, True, None)), None, True, None))
 
 
 def _update(state: list[Tensor], step: Tensor) -> None:

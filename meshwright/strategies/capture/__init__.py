@@ -1,0 +1,110 @@
+"""Captures a model and its loss as one forward graph with eager mode's meaning, and with no weight allocated."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import fx, nn
+
+from meshwright.conf.errors import ConfigError, suggest
+from meshwright.strategies.capture.faults import refusal, where
+from meshwright.strategies.capture.recorder import LAYER
+from meshwright.strategies.capture.sameness import first_difference, first_with_other_numbers
+from meshwright.strategies.capture.samples import MixedError, follow_samples, telltale_batch
+from meshwright.strategies.capture.tracing import Setting, Trace, trace
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.graph import arguments, op_name, prune, site, value
+from meshwright.strategies.ir.model_graph import ModelGraph
+
+GRADIENT_PREFIX = "grad:"
+_ONE_MICRO_BATCH = (
+    "so micro-batches would change the result. Keep each sample's result its own, or run the batch as one micro-batch "
+    "on one stage"
+)
+
+
+def capture(
+    model: nn.Module,
+    batch: int,
+    seq_len: int,
+    fetch: Sequence[str] = (),
+    setting: Setting = Setting(),  # noqa: B008 (it is frozen)
+    *,
+    parts: int | None = None,
+    validates: bool = False,
+) -> ModelGraph:
+    """`model` maps token ids to logits. `fetch` names modules whose outputs or gradients to hand back.
+
+    `parts` says that a step runs the graph on that many parts of its batch, and `validates` that the graph also gives
+    a validation loss. Each takes one more trace, to see that it can.
+    """
+    traced = trace(model, batch, seq_len, setting)
+    speller, layers = traced.recorder.speller, tuple(traced.recorder.layers)
+    graph, notices = speller.graph, traced.notices
+    if parts is not None:
+        _locate_samples(traced, model, batch, seq_len, setting, parts)
+    if validates:
+        evaluating = trace(model, batch, seq_len, replace(setting, training=False))
+        if apart := first_difference(traced.logits, evaluating.logits, but_for_dropout=True):
+            notices.append(
+                f"The model takes another path in eval mode ({where(apart)}{op_name(apart.target)}). The validation "
+                "loss is that of its training path, without dropout."
+            )
+    _number_layers(graph, layers)
+    tokens = next(node for node in graph.find_nodes(op="placeholder") if "batch" in node.meta)
+    targets = traced.recorder.node_of(traced.recorder.add_input("batch", "targets", value(tokens)))
+    speller.meta = {}
+    with speller.at(module="loss", layer=len(layers)):
+        graph.output(speller.call(ops.cross_entropy, traced.logits, targets))
+    _add_fetches(traced, fetch, known=[name for name, _ in model.named_parameters()])
+    prune(graph)
+    for node in graph.find_nodes(op="placeholder"):
+        if "constant" in node.meta and not node.users:
+            del speller.constants.values[node.meta["constant"]]
+            graph.erase_node(node)
+    return ModelGraph(graph, layers, tuple(traced.outputs), speller.constants.values, notices=tuple(notices))
+
+
+def vocabulary_of(model: nn.Module, seq_len: int, setting: Setting = Setting()) -> int:  # noqa: B008
+    """How many logits the model gives for each token."""
+    return value(trace(model, 2, seq_len, setting).logits).shape[-1]
+
+
+def _locate_samples(traced: Trace, model: nn.Module, batch: int, seq_len: int, setting: Setting, parts: int) -> None:
+    """Notes on each dropout which dim holds the samples, and refuses a model in which they affect each other."""
+    graph = traced.recorder.speller.graph
+    other_batch = telltale_batch(graph)
+    other = trace(model, other_batch, seq_len, setting).logits
+    try:
+        sites = follow_samples(other, other_batch)
+    except MixedError as mixed:
+        cause = f"{op_name(mixed.node.target)} mixes the samples of a batch, {_ONE_MICRO_BATCH}"
+        raise refusal(mixed.node, cause) from None
+    if node := first_with_other_numbers(other, traced.logits):
+        raise refusal(node, f"it computes with the size of the batch, {_ONE_MICRO_BATCH}")
+    for node in graph.nodes:
+        if node.target in (ops.dropout, ops.attention) and arguments(node)[-2] and arguments(node)[-1] in sites:
+            held = sites[arguments(node)[-1]]
+            node.meta["samples"] = held and (held.dim, held.run * batch, parts)
+
+
+def _number_layers(graph: fx.Graph, layers: Sequence[str]) -> None:
+    """Work between two layers goes with the earlier one."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    paths = [LAYER.match(site(node).module) for node in calls]
+    end_of_layers = max((position for position, path in enumerate(paths) if path), default=-1)
+    numbers, layer = {path: index for index, path in enumerate(layers)}, -1
+    for position, (node, path) in enumerate(zip(calls, paths, strict=True)):
+        if path or position > end_of_layers:
+            layer = max(layer, numbers[path[0]] if path else len(layers))
+        node.meta["site"] = replace(site(node), layer=layer)
+
+
+def _add_fetches(traced: Trace, names: Sequence[str], known: list[str]) -> None:
+    speller, outputs = traced.recorder.speller, traced.outputs
+    for name in dict.fromkeys(names):
+        path = name.removeprefix(GRADIENT_PREFIX)
+        if path in outputs:
+            with speller.after(outputs[path]):
+                speller.call(ops.fetch, outputs[path], name, path != name)
+        elif path not in known:
+            raise ConfigError(f"fetch has {name}, but the model has no {path}. {suggest(path, [*outputs, *known])}")

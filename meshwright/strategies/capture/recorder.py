@@ -1,0 +1,216 @@
+"""Watches a model run on tensors that have shapes and no values, and records each call as eager mode means it.
+
+It sits below autograd, where ops such as `linear` and attention still arrive whole.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from meshwright.conf.errors import CompilerError, ConfigError
+from meshwright.strategies import torch_private
+from meshwright.strategies.capture import writes
+from meshwright.strategies.capture.faults import ON_VALUES, NotCapturedError, users_line
+from meshwright.strategies.capture.spelling import SPELLED_OUT, Speller, draws_numbers
+from meshwright.strategies.capture.writes import Tracked, View
+from meshwright.strategies.ir import autocast
+from meshwright.strategies.ir.graph import Site, TensorSpec, op_name, value
+from meshwright.strategies.torch_private import OpOverload, TorchDispatchMode, aten, tree_leaves, tree_map_only
+
+LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")  # a module path, up to its first index
+_SEEDED = {aten.dropout_}  # the compiler gives it its mask
+
+
+class Recorder(TorchDispatchMode):
+    """`low` is the type that `amp` will lower products to, if it is on."""
+
+    def __init__(self, low: torch.dtype | None, outermost: FrameType) -> None:
+        super().__init__()
+        self.low, self.speller, self._outermost = low, Speller(keeps_idle_casts=low is not None), outermost
+        self.fake_mode = torch_private.FakeTensorMode()
+        self.modules = [""]  # the paths of those that are running, outermost first
+        self.layers: dict[str, None] = {}
+        self.regions: list[torch.dtype | None] = []  # the model's own autocast regions: a type, or None for off
+        self.buffer_names: dict[int, str] = {}
+        self._tracked: dict[int, tuple[Tensor, Tracked]] = {}  # holding a tensor keeps its id its own
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._last_input: fx.Node | None = None
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        with torch_private.below_autograd(), self.fake_mode, self:
+            yield
+
+    def add_input(self, kind: str, name: str, like: Tensor) -> Tensor:
+        graph = self.speller.graph
+        with graph.inserting_after(self._last_input) if self._last_input else contextlib.nullcontext():
+            self._last_input = node = graph.placeholder(re.sub(r"\W", "_", name))
+        node.meta.update({kind: name, "val": TensorSpec.of(like).empty(), "site": Site(module=name)})
+        if kind == "parameter" and like.requires_grad:
+            self.speller.trained.add(node)
+        return self.tensor_for(node, state_name=None if kind == "batch" else name)
+
+    def tensor_for(self, node: fx.Node, state_name: str | None = None) -> Tensor:
+        """A new tensor for the model to go on with."""
+        with torch_private.outside_modes(), self.fake_mode:
+            tensor = torch.empty(value(node).shape, dtype=value(node).dtype)
+        return self._track(tensor, Tracked(node, state_name=state_name))
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        with self.writing():
+            return writes.current(self.speller, self.tracked(tensor))
+
+    def tracked(self, tensor: Tensor) -> Tracked:
+        return self._tracked[id(self._stand_in(tensor))][1]
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Inside, new nodes get the running module and line, and torch's calls are not recorded."""
+        speller, module = self.speller, self.modules[-1]
+        if path := LAYER.match(module):
+            self.layers[path[0]] = None
+        speller.site = Site(module=module)
+        speller.meta = {"line": users_line(self._outermost), autocast.FIXED_PRECISION: bool(self.regions)}
+        with torch_private.outside_modes():
+            yield
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+        if op is torch_private.replaces_data:
+            raise NotCapturedError("it assigns to a tensor's .data. Use x + (new - x).detach()")
+        args, kwargs = self._cast_as_autocast(op, tree_map_only(Tensor, self._stand_in, (args, kwargs)))
+        if op.overloadpacket in SPELLED_OUT:
+            with self:
+                return op.decompose(*args, **kwargs)
+        if torch_private.mutates(op):
+            return self._write(op, args, kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except torch_private.NEEDS_VALUES as error:
+            return self._answer(op, args, kwargs, error)
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            return result
+        return self._record(op, args, kwargs, result)
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        # An op that hands back its input, as a cast to the same type does, leaves its gradient even under no_grad.
+        with_gradient, single = torch.is_grad_enabled() or result is first, isinstance(result, Tensor)
+        results = [aten.alias.default(result) if result is first else result] if single else list(result)
+        with self.writing(), _as_ours(op):
+            nodes, named = self._nodes((args, kwargs), with_gradient)
+            made = self.speller.spell(op, nodes, named)
+        for index, (tensor, node) in enumerate(zip(results, [made] if single else made, strict=True)):
+            tracked = Tracked(node, maker=op.overloadpacket)
+            if first is not None and torch_private.share_memory(tensor, first):
+                cuts = not with_gradient or op is aten.detach.default
+                tracked.view = View(self.tracked(first), op, nodes[1:], named, None if single else index, cuts)
+                tracked.version = tracked.owner.version
+            elif node in self.speller.trained:
+                for each in _tensors((args, kwargs)):
+                    self.tracked(each).owner.maybe_saved = True
+            self._track(tensor, tracked)
+        return results[0] if single else type(result)(results)
+
+    def _write(self, op: OpOverload, args: Any, kwargs: Any) -> Tensor:
+        if torch.Tag.nondeterministic_seeded in op.tags and op.overloadpacket not in _SEEDED:
+            raise draws_numbers(op)
+        target = kwargs.get("out", args[0])
+        if isinstance(target, Tensor) and torch.Tag.inplace_view in op.tags:  # such as unsqueeze_: it changes no value
+            twin = writes.functional_twin(op)
+            view = self._record(twin, args, kwargs, twin(*args, **kwargs))
+            if twin is not aten.detach.default:
+                op(*args, **kwargs)
+            return self._track(target, self.tracked(view))
+        with self.writing(), _as_ours(op):
+            if isinstance(target, Tensor) and (name := self.tracked(target).owner.state_name):
+                raise NotCapturedError(f"it changes {name} as it runs. Keep forward free of state")
+            new = writes.new_value(self.speller, op, *self._nodes((args, kwargs), torch.is_grad_enabled()))
+            writes.write(self.speller, self.tracked(target), new, torch.is_grad_enabled())
+        op(*args, **kwargs)
+        return self._track(target, self.tracked(target))
+
+    def _answer(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
+        """A question about values, such as `bool(x)`, has an answer if they are constants."""
+        with self.writing():
+            nodes = self._nodes((args, kwargs), with_gradient=True)
+            known = {node: self.speller.constants.work_out(node) for node in _nodes_in(nodes)}
+            if all(each is not None for each in known.values()):
+                args, kwargs = fx.map_arg(nodes, known.__getitem__)
+                if not _tensors(answer := op(*args, **kwargs)):
+                    return answer
+        raise NotCapturedError(ON_VALUES) from error
+
+    def _cast_as_autocast(self, op: OpOverload, call: tuple[Any, Any]) -> tuple[Any, Any]:
+        """In the model's own region. Outside one, only where the model counts on `amp` to make the types agree."""
+        low = self.regions[-1] if self.regions else self.low
+        types = {x.dtype for x in _tensors(call) if autocast.is_eligible(x)} if low else set()
+        if autocast.is_lowered(op) and len(types) > (not self.regions):
+            dtype = low
+        elif self.regions and types and autocast.needs_float32(op):
+            dtype = torch.float32
+        else:
+            return call
+        with self:
+            return tree_map_only(Tensor, lambda x: x.to(dtype) if autocast.is_eligible(x) else x, call)
+
+    def _nodes(self, call: tuple[Any, Any], with_gradient: bool) -> tuple[Any, Any]:
+        def node(tensor: Tensor) -> fx.Node:
+            found = writes.current(self.speller, self.tracked(tensor))
+            return found if with_gradient else self.speller.detach(found)
+
+        return tree_map_only(Tensor, node, call)
+
+    def _literal(self, real: Tensor) -> Tensor:
+        """What `torch.tensor` makes is the model's own to write to."""
+        with self.writing():
+            node = self.node_of(real) if real.dim() else self.speller.full([], real.item(), real.dtype)
+        return self.tensor_for(node)
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """A tensor that the model brought along becomes a constant of the graph."""
+        if id(tensor) in self._tracked:
+            return tensor
+        if id(tensor) not in self._stand_ins:
+            constants = self.speller.constants.values
+            name = self.buffer_names.get(id(tensor), f"constant_{len(constants)}")
+            with torch_private.outside_modes():
+                if tensor.is_meta or isinstance(tensor, torch_private.FakeTensor):
+                    raise NotCapturedError(f"its constant {name} has no values. Make it a buffer on the CPU")
+                constants[name] = tensor.detach().cpu()
+            self._stand_ins[id(tensor)] = tensor, self.add_input("constant", name, tensor)
+        return self._stand_ins[id(tensor)][1]
+
+    def _track(self, tensor: Tensor, tracked: Tracked) -> Tensor:
+        self._tracked[id(tensor)] = tensor, tracked
+        if not tensor.is_inference() and (tensor.is_floating_point() or tensor.is_complex()):
+            tensor.requires_grad = tracked.node in self.speller.trained  # which a model may ask about
+        return tensor
+
+
+@contextlib.contextmanager
+def _as_ours(op: OpOverload) -> Iterator[None]:
+    """Torch has accepted the call, so a failure to write it down is not the model's."""
+    try:
+        yield
+    except (NotCapturedError, ConfigError):
+        raise
+    except Exception as error:
+        raise CompilerError.of(f"recording {op_name(op)}", error) from error
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _nodes_in(tree: Any) -> list[fx.Node]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, fx.Node)]

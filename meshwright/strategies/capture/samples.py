@@ -1,0 +1,228 @@
+"""Follows the samples through a graph, to find where dropout's tensors hold them and to refuse any op that mixes them.
+
+The graph is traced at a batch size that is a prime and divides no other size, so a dim's size says whether it holds
+the samples.
+"""
+
+import enum
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.gradients import backward_nodes, is_linear_in
+from meshwright.strategies.ir.graph import ancestors, arguments, operands, value
+from meshwright.strategies.place.signatures import signature_of
+from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
+
+
+class Along(NamedTuple):
+    """Entry i of this dim belongs to sample `i // run % batch`."""
+
+    dim: int
+    run: int
+
+
+class Single(NamedTuple):
+    """All of the value belongs to one sample, as in a Python loop over the batch."""
+
+    sample: int
+
+
+class Whole(enum.Enum):
+    SUMMED = enum.auto()  # a parameter's gradient in a custom backward: micro-batches add theirs up
+    NUMBERED = enum.auto()  # made of the samples' positions in the batch
+
+
+Samples = Along | Single | Whole | None  # None: the same whatever the data
+
+
+class MixedError(Exception):
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+
+
+_SUMS = {aten.sum, aten.matmul, aten.mm, aten.bmm, ops.linear}
+_LOOKS_UP = {aten.index, aten.index_put}
+_ON_LAST_TWO = {aten.tril, aten.triu, aten.diagonal_scatter, aten.linalg_solve_triangular, aten.linalg_inv}
+_AFTER_FIRST = {
+    *(aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d),
+    *(aten.group_norm, aten.instance_norm, aten.avg_pool1d, aten.avg_pool2d, aten.max_pool1d, aten.max_pool2d),
+}
+_DIM_IS_NEW = {aten.stack, aten.repeat_interleave}
+
+
+def telltale_batch(graph: fx.Graph) -> int:
+    sizes = {size for node in graph.nodes if isinstance(x := node.meta.get("val"), Tensor) for size in x.shape} - {0}
+    primes = (number for number in itertools.count(3) if all(number % each for each in range(2, number)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))
+
+
+def follow_samples(logits: fx.Node, batch: int) -> dict[int, Along | None]:
+    """For each dropout site, where its tensor holds the samples. Raises MixedError at the first op that mixes them."""
+    nodes = sorted(ancestors([logits]))
+    follower, sites = _Follower(batch, backward_nodes(nodes)), {}
+    for node in nodes:
+        follower.found[node] = found = follower.follow(node)
+        if node.target is ops.dropout or (node.target is ops.attention and arguments(node)[6]):
+            if isinstance(found, Single | Whole):
+                raise MixedError(node)
+            follower.found[node] = found = found or follower.by_shape(node)
+            sites[arguments(node)[-1]] = found
+    if follower.found[logits] not in (Along(0, 1), None):
+        raise MixedError(logits)
+    return sites
+
+
+class _Follower:
+    def __init__(self, batch: int, in_backward: set[fx.Node]) -> None:
+        self.batch, self.in_backward = batch, in_backward
+        self.found: dict[fx.Node, Samples] = {}
+
+    def follow(self, node: fx.Node) -> Samples:
+        inputs = [(x, self.found[x]) for x in operands(node)]
+        kinds, op = {found for _, found in inputs} - {None}, getattr(node.target, "overloadpacket", node.target)
+        if node.op == "placeholder":
+            return Along(0, 1) if "batch" in node.meta else self._constant(node)
+        if op is ops.incoming_gradient:
+            return inputs[0][1] or self.by_shape(node) or Whole.SUMMED
+        if op is ops.outgoing_gradient:
+            if inputs[0][1] is None and inputs[1][1] is not Whole.SUMMED and not self.by_shape(node):
+                raise MixedError(inputs[1][0])
+            return None
+        if op is ops.custom_backward:
+            return inputs[0][1]
+        if op is operator.getitem:
+            return self._part(node, *inputs[0])
+        if not kinds:
+            return Whole.NUMBERED if op in (aten.arange, aten.linspace, aten.eye) and self._dims(node) else None
+        if Whole.SUMMED in kinds:
+            if len(kinds) > 1 or not is_linear_in(node, {x for x, found in inputs if found}):
+                raise MixedError(node)
+            return Whole.SUMMED
+        if Whole.NUMBERED in kinds:
+            return self._with_numbers(node, op, inputs)
+        if any(isinstance(kind, Single) for kind in kinds):
+            return self._of_singles(node, op, inputs)
+        return self._along(node, op, inputs)
+
+    def by_shape(self, node: fx.Node) -> Along | None:
+        """For a value that is only as large as the batch, such as ones to drop whole samples with."""
+        dims = self._dims(node)
+        return Along(dims[0], _shape(node)[dims[0]] // self.batch) if dims else None
+
+    def _constant(self, node: fx.Node) -> Samples:
+        return Whole.NUMBERED if self._dims(node) else None
+
+    def _dims(self, node: fx.Node) -> list[int]:
+        return [dim for dim, size in enumerate(_shape(node)) if size and size % self.batch == 0]
+
+    def _part(self, node: fx.Node, several: fx.Node, found: Samples) -> Samples:
+        is_one_each = isinstance(found, Along) and len(value(several)) == self.batch and not self._dims(node)
+        return Single(arguments(node)[1]) if is_one_each else found
+
+    def _with_numbers(self, node: fx.Node, op: Any, inputs: Sequence[tuple[fx.Node, Samples]]) -> Samples:
+        """Positions in the batch may only pick each sample's own row, as in `x[arange(batch)[:, None], ids]`."""
+        data = [(x, found) for x, found in inputs if found not in (None, Whole.NUMBERED)]
+        if op not in _LOOKS_UP:
+            if data:
+                raise MixedError(node)
+            return Whole.NUMBERED
+        (table, rows), indices = inputs[0], arguments(node)[1]
+        if rows is Whole.NUMBERED or not all(_is_plain_range(x) for x, found in inputs if found is Whole.NUMBERED):
+            raise MixedError(node)
+        if isinstance(rows, Along) and self.found.get([*indices, *[None] * rows.dim][rows.dim]) is not Whole.NUMBERED:
+            raise MixedError(node)
+        return self.by_shape(node) if data else None if self._dims(table) else Whole.NUMBERED
+
+    def _of_singles(self, node: fx.Node, op: Any, inputs: Sequence[tuple[fx.Node, Samples]]) -> Samples:
+        kinds = [found for _, found in inputs if found]
+        if len(set(kinds)) == 1 and not self._dims(node):
+            return kinds[0]
+        if op in (aten.stack, aten.cat) and kinds == [Single(sample) for sample in range(self.batch)]:
+            return self.by_shape(node)
+        raise MixedError(node)
+
+    def _along(self, node: fx.Node, op: Any, inputs: Sequence[tuple[fx.Node, Samples]]) -> Samples:
+        x, first = inputs[0]
+        if isinstance(first, Along) and (single := self._cut_into_singles(node, op, x, first)):
+            return single
+        if not (dims := self._dims(node)) and node in self.in_backward and op in _SUMS:
+            return Whole.SUMMED
+        if len(dims) != 1:
+            raise MixedError(node)
+        found = set(self._results(node, op, inputs, dims[0]))
+        if len(found) != 1 or (result := found.pop()) is None or result.dim != dims[0]:
+            raise MixedError(node)
+        return result
+
+    def _cut_into_singles(self, node: fx.Node, op: Any, x: fx.Node, held: Along) -> Samples:
+        if (
+            op not in (aten.select, aten.slice, aten.unbind, aten.split, aten.chunk)
+            or _shape(x)[held.dim] != self.batch
+        ):
+            return None
+        named = _named(node)
+        if named["dim"] % len(_shape(x)) != held.dim or self._dims(node):
+            return None
+        if isinstance(value(node), list):
+            return held if len(value(node)) == self.batch else None
+        is_one = op is aten.select or _shape(node)[held.dim] == 1
+        return Single((named.get("index") or named.get("start") or 0) % self.batch) if is_one else None
+
+    def _results(
+        self, node: fx.Node, op: Any, inputs: Sequence[tuple[fx.Node, Samples]], dim: int
+    ) -> Iterator[Along | None]:
+        """Where each input's samples end up, given the one dim of the result that can hold them."""
+        signature = None if op is aten.reshape else signature_of(node)
+        for index, (x, held) in enumerate(inputs):
+            if not isinstance(held, Along):
+                continue
+            if op is aten.reshape:
+                run, rest = divmod(held.run * math.prod(_shape(x)[held.dim + 1 :]), math.prod(_shape(node)[dim + 1 :]))
+                yield Along(dim, run) if run and not rest and _shape(node)[dim] % (run * self.batch) == 0 else None
+            elif signature is not None:
+                label, result = signature.inputs[index][held.dim], signature.output[dim]
+                yield Along(dim, held.run) if label and result and label.label == result.label else None
+            elif held.dim in _worked_dims(node, op, x, index):
+                yield None
+            else:
+                grown = _shape(node)[dim] // _shape(x)[held.dim] if op is aten.repeat_interleave else 1
+                yield Along(dim, held.run * grown)
+
+
+def _worked_dims(node: fx.Node, op: Any, x: fx.Node, index: int) -> Iterable[int]:
+    """The dims of an input along which an op without a signature combines or moves entries."""
+    rank, named = len(_shape(x)), _named(node)
+    if op is aten.embedding:  # it is left as ATen's only where it counts how often each id occurs in the batch
+        return range(rank)
+    if op in _LOOKS_UP:
+        return [dim for dim, each in enumerate(named["indices"]) if each is not None] if index == 0 else []
+    if op is aten.batch_norm:
+        return [dim for dim in range(rank) if named["training"] != (dim == 1)]
+    if op in _AFTER_FIRST:
+        return range(1 if index == 0 else 0, rank)
+    if op in _ON_LAST_TWO:
+        return [rank - 2, rank - 1]
+    keys = [key for key in ("dim", "dims", "dim1", "dim2", "dimension") if key in named and op not in _DIM_IS_NEW]
+    given = [dim for key in keys for dim in (named[key] if isinstance(named[key], list) else [named[key]])]
+    return range(rank) if keys and (not given or None in given) else [dim % rank for dim in given]
+
+
+def _is_plain_range(node: fx.Node) -> bool:
+    while node.target in (aten.reshape.default, aten.expand.default, aten.slice.Tensor, ops.cast):
+        node = operands(node)[0]
+    return node.target is aten.arange.default or (node.target is aten.arange.start and node.args[0] == 0)
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    result = value(node)
+    return tuple((result if isinstance(result, Tensor) else result[0]).shape)
+
+
+def _named(node: fx.Node) -> dict[str, Any]:
+    return named_arguments(node.target, node.args, node.kwargs) if isinstance(node.target, OpOverload) else {}

@@ -1,0 +1,198 @@
+"""Runs a copy of the model under the recorder, with the parts of torch that bypass its dispatcher stood in for."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from meshwright.conf.errors import ConfigError
+from meshwright.strategies import torch_private
+from meshwright.strategies.capture import custom_backward
+from meshwright.strategies.capture.faults import NotCapturedError, refusal, refusing_failures, where
+from meshwright.strategies.capture.recorder import Recorder
+from meshwright.strategies.capture.sameness import first_difference
+from meshwright.strategies.capture.transformers_attention import stating_structure
+from meshwright.strategies.ir.graph import TensorSpec, value
+from meshwright.strategies.torch_private import tree_leaves
+
+_NO_HOOKS = "Change the gradient in a torch.autograd.Function"
+_MUCH_LATER = 10**6  # calls
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the model runs under. `low` is the type that `amp` will lower products to, if it is on."""
+
+    device: str = "cpu"
+    low: torch.dtype | None = None
+    training: bool = True
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph has no output yet, and may have dead nodes. `outputs` has each module's, in the order of their ends."""
+
+    recorder: Recorder
+    logits: fx.Node
+    outputs: dict[str, fx.Node]
+    notices: list[str]
+
+
+def trace(model: nn.Module, batch: int, seq_len: int, setting: Setting) -> Trace:
+    _check_parameters(model)
+    recorder, outputs = Recorder(setting.low, sys._getframe()), dict[str, fx.Node]()
+    with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        twin = _copy_without_values(model, recorder).train(setting.training)
+        tokens = recorder.add_input("batch", "tokens", TensorSpec((batch, seq_len), torch.int64).empty())
+        for name, module in twin.named_modules():
+            module.register_forward_pre_hook(functools.partial(_enter, recorder, name), prepend=True)
+            module.register_forward_hook(functools.partial(_leave, recorder, outputs, name))
+
+        def run() -> list[fx.Node]:
+            with refusing_failures(), _standing_in(recorder, setting), stating_structure(recorder, twin), recorder.on():
+                return [recorder.node_of(x) for x in _tensors(twin(tokens))]
+
+        state, drawn = _state(twin), _generators()
+        returned = run()
+        if _generators() != drawn:
+            raise refusal(None, "it draws from Python's or NumPy's generator, which a graph would do only once")
+        logits, kept = _logits(returned, (batch, seq_len)), dict(outputs)
+        if changed := [key for key, item in _state(twin).items() if not _is_same(item, state.get(key))]:
+            _make_much_later(twin, changed, state)
+            if difference := first_difference(logits, _logits(run(), (batch, seq_len))):
+                raise refusal(
+                    difference,
+                    f"it changes {'.'.join(filter(None, changed[0]))} as it runs. Keep forward free of state",
+                )
+    notices = [
+        f"The model also returns a loss of its own, made {where(node)}which is not used. Only the cross entropy of the "
+        "logits is trained."
+        for node in returned
+        if _is_number(node) and node in recorder.speller.trained
+    ]
+    return Trace(recorder, logits, kept, notices[:1])
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, each in (*model.named_modules(), *model.named_parameters()):
+        if torch_private.has_backward_hooks(each):
+            raise refusal(None, f"{name or 'it'} has a backward hook, which a graph cannot keep. {_NO_HOOKS}")
+        if isinstance(each, Tensor) and not each.is_floating_point():
+            raise refusal(None, f"{name} is {each.dtype}. Keep its numbers in a floating-point parameter")
+
+
+def _copy_without_values(model: nn.Module, recorder: Recorder) -> nn.Module:
+    recorder.buffer_names = {id(buffer): name for name, buffer in model.named_buffers()}
+    ready: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for name, weight in model.named_parameters():
+        ready[id(weight)] = torch_private.as_parameter(recorder.add_input("parameter", name, weight))
+    with refusing_failures():
+        return copy.deepcopy(model, ready)
+
+
+def _enter(recorder: Recorder, name: str, *_: Any) -> None:
+    recorder.modules.append(name)
+
+
+def _leave(recorder: Recorder, outputs: dict[str, fx.Node], name: str, _module: Any, _inputs: Any, output: Any) -> None:
+    for tensor in _tensors(output)[:1]:
+        if name and (node := recorder.node_of(tensor)).op != "placeholder":
+            outputs.pop(name, None)
+            outputs[name] = node
+    recorder.modules.pop()
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    leaves = (vars(leaf).values() if dataclasses.is_dataclass(leaf) else [leaf] for leaf in tree_leaves(output))
+    return [leaf for some in leaves for leaf in some if isinstance(leaf, Tensor)]
+
+
+def _is_number(node: fx.Node) -> bool:
+    return value(node).dim() <= 1
+
+
+def _logits(returned: list[fx.Node], tokens: tuple[int, int]) -> fx.Node:
+    logits = next((node for node in returned if not _is_number(node)), None)
+    if logits is None or value(logits).shape[:-1] != tokens:
+        shape = tuple(value(logits or returned[0]).shape) if returned else "no such tensor"
+        raise ConfigError(
+            f"The model must map token ids (batch, length) to logits (batch, length, vocabulary), alone or as its "
+            f"first result. For {tokens} it gives {shape}."
+        )
+    return logits
+
+
+@contextlib.contextmanager
+def _standing_in(recorder: Recorder, setting: Setting) -> Iterator[None]:
+    """The model's tensors say that they are on the CPU, so a region for the CPU counts for the job's device too."""
+    make_region, regions = torch.autocast.__init__, recorder.regions
+
+    def make(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+        make_region(region, device_type, dtype, enabled, cache_enabled)
+        region.asked = (device_type, dtype, enabled)
+
+    def enter(region: Any) -> Any:
+        # A decorator made its region before the trace.
+        device, dtype, enabled = getattr(region, "asked", None) or torch_private.settings_of_region(region)
+        region.counts = not enabled or device in ("cpu", setting.device)
+        default = setting.low or (torch.float16 if setting.device == "cuda" else torch.bfloat16)
+        regions.extend([(dtype or default) if enabled and dtype != torch.float32 else None] * region.counts)
+        return region
+
+    def leave(region: Any, *_: Any) -> None:
+        del regions[len(regions) - region.counts :]
+
+    def low(*_: Any) -> torch.dtype | None:
+        return regions[-1] if regions else setting.low
+
+    def refuse_hook(*_: Any) -> None:
+        raise NotCapturedError(f"it puts a hook on a tensor, which a graph cannot keep. {_NO_HOOKS}")
+
+    with (
+        mock.patch.multiple(torch.autocast, __init__=make, __enter__=enter, __exit__=leave),
+        mock.patch.multiple(
+            torch,
+            is_autocast_enabled=lambda *_: low() is not None,
+            get_autocast_dtype=lambda *_: low() or torch.bfloat16,
+        ),
+        mock.patch.object(Tensor, "register_hook", refuse_hook),
+        torch_private.applying_functions_by(functools.partial(custom_backward.apply, recorder)),
+        torch_private.as_if_exporting(),  # libraries then leave out the checks that read values
+    ):
+        yield
+
+
+def _generators() -> tuple[Any, ...]:
+    return random.getstate(), repr(np.random.get_state(legacy=True)[2:]), np.random.get_state()[1].tobytes()  # type: ignore[index]
+
+
+def _state(model: nn.Module) -> dict[tuple[str, str], Any]:
+    return {
+        (path, name): item
+        for path, module in model.named_modules()
+        for name, item in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if isinstance(item, Tensor | int | float)
+    }
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    return now is before or (not isinstance(now, Tensor) and not isinstance(before, Tensor) and now == before)
+
+
+def _make_much_later(model: nn.Module, changed: list[tuple[str, str]], before: dict[tuple[str, str], Any]) -> None:
+    """A counter may matter only once it has grown."""
+    for path, name in changed:
+        module = model.get_submodule(path)
+        if type(now := getattr(module, name)) is int and before.get((path, name)) == now - 1:
+            setattr(module, name, now + _MUCH_LATER)
