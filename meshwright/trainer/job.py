@@ -23,6 +23,7 @@ from meshwright.trainer.data.corpus import load_corpus
 from meshwright.trainer.data.dataset import Batches, Dataset
 from meshwright.trainer.data.tokenizers import Tokenizer
 from meshwright.trainer.model_setup import depth_and_width, open_model, settle_kind
+from meshwright.trainer.notices import notices
 from meshwright.trainer.planner.fitting import does_not_fit, overflow
 from meshwright.trainer.planner.hardware import check_cluster
 from meshwright.trainer.planner.search import Ranking, choose
@@ -44,6 +45,7 @@ class Job:
     start: Checkpoint | None = None  # replaces the model's initial weights
     staging: Path | None = None  # where ranks write checkpoints; without it they neither save nor stop early
     ranking: Ranking | None = None  # if the planner chose the layout
+    notices: tuple[str, ...] = ()
 
     @property
     def first_step(self) -> int:
@@ -67,7 +69,7 @@ def prepare(
 
     `console` shows the progress of tokenising. `local_ranks` is this machine's share of a job on several.
     """
-    parallel, searching = config.parallel, bool(config.parallel.searched)
+    given, parallel, searching = config, config.parallel, bool(config.parallel.searched)
     _check_batch(config)
     _check_profile(config)
     _check_devices(config)
@@ -94,7 +96,8 @@ def prepare(
             raise ConfigError(does_not_fit(module, config, needed))
     if to_launch:
         _check_machine(config, local_ranks or plan.mesh.size)
-    return Job(config, model, dataset, plan, corpus.tokenizer, identity, start, ranking=ranking)
+    said = tuple(notices(given, config, plan))
+    return Job(config, model, dataset, plan, corpus.tokenizer, identity, start, ranking=ranking, notices=said)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from odd_model import OddModel
+from odd_model import OddModel, OwnBackwardModel
 from support import SMALL_RUN, layout, module_job, outcome
 
 import meshwright
@@ -162,3 +162,14 @@ def test_one_comparison_holds_both_engines(capsys):
     ]
     assert Path("both/comparison.png").stat().st_size > 0
     assert "do not apply on engine=deepspeed: fuse_all_reduce." in capsys.readouterr().out
+
+
+def test_a_models_own_backward_is_kept_or_refused():
+    def on_deepspeed(module):
+        job = module_job(module, *layout(dp=2, mp=2), "rules.mp=[{pattern:head.*,dim:0}]")
+        return job.recompiled(engine="deepspeed", launcher="processes")
+
+    torch.manual_seed(0)
+    assert_matches_reference(on_deepspeed(OwnBackwardModel()))
+    with pytest.raises(meshwright.ConfigError, match=r"cannot run the model's own backward.*odd_model\.py, line"):
+        on_deepspeed(OwnBackwardModel(clips=True))

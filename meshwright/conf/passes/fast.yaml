@@ -3,6 +3,9 @@ fuse_all_reduce: {enabled: true}
 fuse_linear_cross_entropy: {enabled: true}
 fuse_qkv: {enabled: true}
 fuse_elementwise_add_act: {enabled: true}
+fuse_rms_norm: {enabled: true}
+fuse_rotary: {enabled: true}
+fuse_gated_mlp: {enabled: true}
 causal_attention: {enabled: true}
 native_cross_entropy: {enabled: true}
 wide_linear: {enabled: true}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.strategies.cost.work import RULES, Work, stream, tensors_in, traffic
+from meshwright.strategies.cost.work import RULES, Kind, Work, stream, tensors_in, traffic
 from meshwright.strategies.ir.graph import META, op_name
 from meshwright.strategies.native import Region
 from meshwright.strategies.torch_private import TorchDispatchMode
@@ -67,8 +67,8 @@ def cost_of_call(target: Callable[..., Any], args: Hashable, kwargs: tuple[tuple
     allocated = tuple(storage.nbytes() for storage in storages[len(inputs) :])
     work, peak = watcher.work, max(watcher.peak, sum(allocated))
     if isinstance(target, Region):  # one kernel, which keeps its temporaries in registers
-        elements = sum(each.bytes for each in work if each.kind == "normalise")
-        work, peak = [stream(given, result), Work("normalise", bytes=elements / 2)], sum(allocated)
+        kind: Kind = "normalise" if any(each.kind == "normalise" for each in work) else "stream"
+        work, peak = [stream(given, result)._replace(kind=kind)], sum(allocated)
         work += [Work("call")] * _REGION_CALLS
     elif rule := RULES.get(op_name(target)):
         work = [rule(given, result)]

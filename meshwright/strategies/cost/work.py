@@ -96,6 +96,11 @@ def saved_scores(work: Work) -> int:
     return work.scores * (2 * work.itemsize + 1)
 
 
+def _add_product(args: Sequence[Any], result: Any) -> Work:
+    total, gradient, x = args[:3]
+    return Work("product", 2 * len(total) * x.numel(), traffic(total, total, gradient, x), x.element_size())
+
+
 def _normalise(args: Sequence[Any], result: Any) -> Work:
     return Work("normalise", bytes=traffic(args, result))
 
@@ -120,6 +125,7 @@ def _allocate(args: Sequence[Any], result: Any) -> Work:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("mm", "bmm"), product(0)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), product(1)),
+    "add_low_weight_gradient_": _add_product,
     "cpu_attention": attention(False, key_block=_CPU_KEY_BLOCK),
     "cpu_attention_backward": attention(True, key_block=_CPU_KEY_BLOCK),
     **{f"{kind}_attention": attention(False) for kind in ("flash", "cudnn", "efficient", "blocked")},
@@ -128,7 +134,7 @@ RULES: dict[str, Rule] = {
     "causal_attention_backward": attention(True, always_causal=True),
     "joined_attention": joined_attention(False),
     "joined_attention_backward": joined_attention(True),
-    **dict.fromkeys(("row_loss", "row_loss_"), _normalise),
+    **dict.fromkeys(("row_loss", "row_loss_", "native_gated", "native_gated_backward"), _normalise),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward", "_softmax", "_log_softmax"), _normalise),
     **dict.fromkeys(("sigmoid", "sigmoid_", "silu", "silu_backward", "gelu", "gelu_backward"), _normalise),
     **dict.fromkeys(("exp", "exp_", "tanh", "bias_gelu", "_softmax_backward_data"), _normalise),

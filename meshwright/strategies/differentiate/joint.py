@@ -15,6 +15,7 @@ from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, ope
 from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
 from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
+from meshwright.strategies.ir.views import cancel_views
 from meshwright.strategies.split import Chunk
 from meshwright.strategies.torch_private import aten
 
@@ -49,8 +50,12 @@ def differentiate(
     gradients = {}
     for name in views:
         placed = _gradient_placements(parameters[name].placements, terms[name], may_stay_partial=True)
+        if gpu is not None and not gpu.deterministic and model.mesh.mp > 1 and placed.mp == Replicate():
+            # A GPU's kernels may round differently on each rank, so every copy takes the first rank's gradient.
+            placed = placed.on("mp", Partial())
         gradients[name] = (placed, [_reshard_in_place(builder, term, placed) for term in terms[name]])
     update.emit_update(builder, [parameters[name] for name in views], gradients, model.loss, loss_scale)
+    cancel_views(joint.graph)
     prune(joint.graph)
     return joint
 

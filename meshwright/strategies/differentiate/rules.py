@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from meshwright.strategies.capture.faults import refusal
+from meshwright.strategies.differentiate import fused
 from meshwright.strategies.differentiate.attention import lower_attention
 from meshwright.strategies.differentiate.autograd import NoDerivativeError, call_with_autograd
 from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms, pair_terms
@@ -83,12 +84,18 @@ def _linear(builder: LocalBuilder, node: fx.Node) -> Lowered:
     return builder.call(aten.linear.default, local_x, local_weight, local_bias), pullback
 
 
+def _end_to_end(builder: LocalBuilder, parts: list[fx.Node]) -> fx.Node | None:
+    """Joins first and casts then, since parameters that lie end to end need no copy to be joined."""
+    if parts and all(part.target is ops.cast and operands(part)[0].target is ops.slot for part in parts):
+        return builder.cast(
+            builder.call(aten.cat.default, [operands(part)[0] for part in parts]), value(parts[0]).dtype
+        )
+    return builder.call(aten.cat.default, parts) if parts else None
+
+
 def _joined_linear(builder: LocalBuilder, node: fx.Node) -> Lowered:
     x, weights, biases = arguments(node)
-    weight, bias = (
-        builder.call(aten.cat.default, [builder.local[part] for part in parts]) if parts else None
-        for parts in (weights, biases)
-    )
+    weight, bias = (_end_to_end(builder, [builder.local[x] for x in parts]) for parts in (weights, biases))
     joined = builder.call(aten.linear.default, builder.local[x], weight, bias)
     sizes = [builder.local_spec(part).shape[0] for part in weights]
     results = builder.unpack(builder.call(aten.split_with_sizes.default, joined, sizes, -1))
@@ -180,6 +187,15 @@ def _aligned_head(builder: LocalBuilder, weight: fx.Node, bias: fx.Node | None) 
     return head, offsets
 
 
+def _without_padding(builder: LocalBuilder, term: fx.Node, rows: int) -> fx.Node:
+    if len(value(term)) == rows:
+        return term
+    with builder.at(site(term)):
+        if term.target is gradients.weight_gradient:  # which can then still add itself in place
+            return builder.call(term.target, *term.args, rows)
+        return builder.call(aten.narrow.default, term, 0, 0, rows)
+
+
 def _linear_cross_entropy(builder: LocalBuilder, node: fx.Node) -> Lowered:
     x, weight, bias, targets, chunk_bytes = arguments(node)
     start, split = builder.start(placements(weight), 0), placements(weight).mp
@@ -201,8 +217,7 @@ def _linear_cross_entropy(builder: LocalBuilder, node: fx.Node) -> Lowered:
             gradient = _logit_gradient(builder, logits, block_targets, seed, start, columns)
             parts.append(builder.call(aten.matmul.default, gradient, head))
             for parameter, term in terms_of(builder, gradient, block, weight, bias):
-                padded = len(value(term)) > columns
-                yield parameter, builder.call(aten.narrow.default, term, 0, 0, columns) if padded else term
+                yield parameter, _without_padding(builder, term, columns)
         joined = builder.call(aten.cat.default, parts) if chunks > 1 else parts[0]
         yield x, builder.call(aten.reshape.default, joined, list(builder.local_spec(x).shape))
 
@@ -216,6 +231,9 @@ _RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Lowered]] = {
     **dict.fromkeys((aten.detach.default, ops.outgoing_gradient, ops.custom_backward), _same_value),
     ops.linear: _linear,
     ops.joined_linear: _joined_linear,
+    ops.rms_norm: fused.lower_rms_norm,
+    ops.rotary: fused.lower_rotary,
+    ops.gated: fused.lower_gated,
     ops.embedding: _embedding,
     ops.dropout: _dropout,
     aten.gelu.default: _gelu,

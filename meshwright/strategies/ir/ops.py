@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from meshwright.strategies.kernels import gated as gated_kernels
+from meshwright.strategies.kernels import rotary as rotary_kernels
 from meshwright.strategies.kernels.attention import additive_mask, explicit_attention
 from meshwright.strategies.kernels.loss import IGNORED
 
@@ -33,6 +35,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Several linear layers on one input, as one product. `biases` may be empty."""
     return tuple(F.linear(x, weight, biases[index] if biases else None) for index, weight in enumerate(weights))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turns each pair of entries, one from each half of the last dim, by its angle."""
+    return rotary_kernels.rotary(x, cos, sin).to(dtype)
+
+
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return gated_kernels.gated(gate, up, activation)
 
 
 def embedding(weight: Tensor, ids: Tensor, padding_id: int) -> Tensor:

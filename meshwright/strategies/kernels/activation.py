@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
 def gelu(x: Tensor) -> tuple[Tensor, Tensor]:
     """The value and its slope. Backward then needs the slope in place of `x`, and one product."""
-    factor = torch.addcmul(x.new_full((), _LINEAR), x, x, value=_CUBIC)
+    factor = torch.addcmul(x.new_full((), GELU_LINEAR), x, x, value=GELU_CUBIC)
     gate = (factor * x).sigmoid_()
     y = x * gate
-    steep = factor.sub_(2 * _LINEAR / 3).mul_(y)  # a third of y times the slope of the sigmoid's argument
+    steep = factor.sub_(2 * GELU_LINEAR / 3).mul_(y)  # a third of y times the slope of the sigmoid's argument
     return y, gate.add_(steep.addcmul_(steep, gate, value=-1), alpha=3)
 
 

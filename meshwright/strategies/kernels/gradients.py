@@ -4,14 +4,25 @@ import torch
 from torch import Tensor
 
 _NORM_BLOCK = 2048  # a longer float32 sum loses digits that the comparison would see
+_ALIGNED_ROWS = 64
 
 
-def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    return _rows(gradient).t().mm(_rows(x))
+def weight_gradient(gradient: Tensor, x: Tensor, rows: int | None = None) -> Tensor:
+    """With `rows`, the rest of the outputs are padding."""
+    return _rows(gradient).t().mm(_rows(x))[:rows] if rows else _rows(gradient).t().mm(_rows(x))
 
 
-def add_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor) -> None:
-    total.addmm_(_rows(gradient).t(), _rows(x))
+def add_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None) -> None:
+    outputs = _rows(gradient).t()
+    total.addmm_(outputs[:rows] if rows else outputs, _rows(x))
+
+
+def add_low_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None) -> None:
+    """Adds a product of 16-bit operands to a float32 sum, unrounded. Only a GPU of capability 8.0 has that kernel."""
+    outputs, aligned = _rows(gradient).t(), len(total) - len(total) % _ALIGNED_ROWS * bool(rows)
+    for part in (slice(0, aligned), slice(aligned, len(total))):  # tensor cores are slow on a product of odd size
+        if part.start < part.stop and not total.is_meta:
+            torch.addmm(total[part], outputs[part], _rows(x), out_dtype=total.dtype, out=total[part])
 
 
 def bias_gradient(gradient: Tensor) -> Tensor:
@@ -25,10 +36,8 @@ def embedding_gradient(gradient: Tensor, ids: Tensor, rows: int) -> Tensor:
 
 
 def add_embedding_gradient_(total: Tensor, gradient: Tensor, ids: Tensor, rows: int) -> None:
-    if total.is_cuda:  # each device has one of the two that sums in a fixed order
-        total.index_put_((ids.flatten(),), _rows(gradient), accumulate=True)
-    else:
-        total.index_add_(0, ids.flatten(), _rows(gradient))
+    """On a GPU the order of its sums varies, unless torch is told to be deterministic."""
+    total.index_add_(0, ids.flatten(), _rows(gradient))
 
 
 def block_norms(flat: Tensor) -> list[Tensor]:

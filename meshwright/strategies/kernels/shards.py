@@ -27,10 +27,14 @@ def pad_shard(x: Tensor, dim: int, size: int) -> Tensor:
 
 
 def stack_shards(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    if len(set(sizes)) == 1:  # with one sample, that needs no copy
+        return x.unflatten(dim, (len(sizes), -1)).movedim(dim, 0).contiguous()
     return torch.stack([pad_shard(shard, dim, max(sizes)) for shard in x.split(list(sizes), dim)])
 
 
 def join_shards(stacked: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    if len(set(sizes)) == 1:
+        return stacked.movedim(0, dim).flatten(dim, dim + 1).contiguous()
     return torch.cat([stacked[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
 
 

@@ -4,13 +4,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
-from meshwright.strategies.ir.stage_graph import StageGraph
+from meshwright.strategies.ir.stage_graph import Gpu, StageGraph
 from meshwright.strategies.kernels import gradients, loss, shards
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
+from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
 from meshwright.strategies.kernels.wide_linear import wide_linear
 from meshwright.strategies.torch_private import aten
 
@@ -27,7 +29,7 @@ _OVERWRITES_FIRST: dict[Any, Any] = {
 _FRESH = {
     *(aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.add_.Tensor, aten.stack.default),
     *(aten.native_layer_norm_backward.default, shards.zero_rows, ops.collect, ops.wait),
-    *(loss.local_softmax, loss.local_softmax_, ops.adamw, wide_linear),
+    *(loss.local_softmax, loss.local_softmax_, ops.adamw, wide_linear, native_rms_norm_backward),
 }
 
 
@@ -37,7 +39,7 @@ def assign_buffers(stage: StageGraph) -> None:
         _contribute_whole_if_adjacent(split)
     for node in list(stage.graph.nodes):
         if node.target is ops.contribute:
-            _add_into_buffer(builder, node)
+            _add_into_buffer(builder, node, stage.gpu)
         elif node.target is aten.add.Tensor and len(operands(node)) == 2 and not node.kwargs:
             spare = [x for x in operands(node) if _is_spare(x, node) and freeze(x) == freeze(node)]
             if spare:
@@ -68,12 +70,16 @@ def assign_buffers(stage: StageGraph) -> None:
         stage.graph.erase_node(node)
 
 
-def _add_into_buffer(builder: Builder, node: fx.Node) -> None:
+def _add_into_buffer(builder: Builder, node: fx.Node, gpu: Gpu | None) -> None:
     buffer, term, offset = arguments(node)
     with builder.before(node, role=Role.SETUP):
         view = builder.call(ops.slot, buffer, offset, tuple(value(term).shape))
-    if term.target in _ADDS_ITSELF and len(term.users) == 1 and value(term).dtype == value(buffer).dtype:
-        node.target, node.args = _ADDS_ITSELF[term.target], (view, *term.args)
+    kernel, types = _ADDS_ITSELF.get(term.target), (value(term).dtype, value(buffer).dtype)
+    if types[0] != types[1]:
+        widens = gpu is not None and gpu.capability >= 8 and (types[0].itemsize, types[1]) == (2, torch.float32)
+        kernel = gradients.add_low_weight_gradient_ if widens and term.target is gradients.weight_gradient else None
+    if kernel is not None and len(term.users) == 1:
+        node.target, node.args = kernel, (view, *term.args)
         builder.graph.erase_node(term)
     else:
         node.target, node.args = aten.add_.Tensor, (view, term)

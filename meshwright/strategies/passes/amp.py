@@ -34,11 +34,15 @@ class Amp(PassBase):
     type: ClassVar[PassType] = PassType.CALCULATION
 
     dtype: Literal["bf16", "fp16"] = "bf16"
+    residual: Literal["fp32", "16bit"] = "fp32"
     initial_scale: PositiveFloat = 65536.0
     growth_interval: PositiveInt = 2000
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
         caster, sources = _Caster(target.graph, DTYPES[self.dtype]), target.sources()
+        if self.residual == "16bit":
+            _narrow_embeddings(caster)
+            sources = target.sources()
         for node in [node for node in target.graph.nodes if node.op == "call_function"]:
             if node.target is ops.cast:
                 caster.simplify(node)
@@ -61,6 +65,14 @@ class Amp(PassBase):
                     ops.scale_loss, loss, self.initial_scale, self.growth_interval, placed=placements(loss)
                 )
             target.graph.output_node().replace_input_with(loss, scaled)
+
+
+def _narrow_embeddings(caster: "_Caster") -> None:
+    """The stream that starts from them then stays in 16 bits, as products add only 16-bit values to it."""
+    for node in caster.graph.find_nodes(op="call_function", target=ops.embedding):
+        with caster.after(node):
+            narrow = caster.cast(node, caster.low)
+        node.replace_all_uses_with(narrow, lambda user: user is not narrow)  # noqa: B023
 
 
 def _operand_type(node: fx.Node, low: torch.dtype, may_lower: bool) -> torch.dtype | None:

@@ -27,8 +27,13 @@ class CausalAttention(NativePass):
         ):
             for node in target.graph.find_nodes(op="call_function", target=old):
                 *tensors, mask, causal, scale = arguments(node)
-                q, k, v = tensors[qkv_at]
-                if causal and mask is None and value(q).dtype == torch.float32 and freeze(q) == freeze(k) == freeze(v):
+                q, k, _ = tensors[qkv_at]
+                if (
+                    causal
+                    and mask is None
+                    and value(q).dtype == torch.float32
+                    and value(q).shape[2] == value(k).shape[2]
+                ):
                     with builder.before(node):
                         bind(builder, node, value(q).shape[-1] ** -0.5 if scale is None else scale)
                 else:
@@ -62,6 +67,8 @@ def _bind_backward(builder: Builder, node: fx.Node, scale: float) -> None:
 def _joined(qkv: Sequence[fx.Node]) -> fx.Node | None:
     """The tensor of which q, k and v are thirds by heads, as `fuse_qkv` leaves them."""
     parts = []
+    if len(set(map(freeze, qkv))) > 1:
+        return None
     for x in qkv:
         if x.target is not aten.transpose.int or {dim % 4 for dim in arguments(x)[1:]} != {1, 2}:
             return None

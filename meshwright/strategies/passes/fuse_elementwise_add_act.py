@@ -23,7 +23,8 @@ class FuseElementwiseAddAct(NativePass):
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder = Builder(target.graph)
-        for linear in target.graph.find_nodes(op="call_function", target=aten.linear.default):
+        # A GPU's product adds the bias at no cost.
+        for linear in () if target.gpu else target.graph.find_nodes(op="call_function", target=aten.linear.default):
             gelus = sorted(user for user in linear.users if user.target in (activation.gelu, aten.gelu.default))
             if gelus and arguments(linear)[2] is not None:
                 _fuse_forward(builder, linear, gelus)
@@ -40,6 +41,10 @@ def _fuse_forward(builder: Builder, linear: fx.Node, gelus: list[fx.Node]) -> No
     with builder.after(linear):
         biased = builder.call(aten.add.Tensor, linear, bias)  # for its other users, such as a fetch
     linear.replace_all_uses_with(biased, lambda user: user is not biased)
+    if [gelu.target for gelu in gelus] == [aten.gelu.default]:  # its backward reads the sum too
+        biased.append(gelus[0])
+        outline(builder, [biased, gelus[0]], "bias_gelu")
+        return
     for gelu in gelus:
         with builder.before(gelu):
             if gelu.target is activation.gelu and value(linear).dtype == torch.float32:

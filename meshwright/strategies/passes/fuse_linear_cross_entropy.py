@@ -9,6 +9,8 @@ from meshwright.strategies.ir.graph import Builder, arguments, placements, site
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassType
 
+_CHUNK_MIB = {"cpu": 128, "cuda": 2048}  # every chunk reads the whole head twice, and its gradient too
+
 
 class FuseLinearCrossEntropy(PassBase):
     """Each chunk's logits give their loss and both gradients at once, so no product is done twice."""
@@ -16,7 +18,7 @@ class FuseLinearCrossEntropy(PassBase):
     name: ClassVar[str] = "fuse_linear_cross_entropy"
     type: ClassVar[PassType] = PassType.FUSION
 
-    chunk_mib: PositiveFloat = 128.0
+    chunk_mib: PositiveFloat | None = None
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
         builder = Builder(target.graph)
@@ -28,5 +30,5 @@ class FuseLinearCrossEntropy(PassBase):
                 context.note("Left unfused: the gradient of the logits is fetched.")
             else:
                 with builder.before(loss, module=site(logits).module):
-                    inputs = (*logits.args, targets, int(self.chunk_mib * 2**20))
+                    inputs = (*logits.args, targets, int((self.chunk_mib or _CHUNK_MIB[context.device]) * 2**20))
                     loss.replace_all_uses_with(builder.call(ops.linear_cross_entropy, *inputs, placed=placements(loss)))

@@ -1,5 +1,6 @@
 """Hands the work between products and collectives to torch's native compiler."""
 
+import dataclasses
 import operator
 from collections.abc import Iterator
 from typing import ClassVar
@@ -7,17 +8,21 @@ from typing import ClassVar
 import torch
 from torch import fx
 
+from meshwright.strategies import torch_private
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, site, value
+from meshwright.strategies.ir.graph import Builder, Role, operands, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import activation, dropout, gradients, loss, shards
+from meshwright.strategies.kernels import activation, dropout, gated, gradients, loss, rms_norm, rotary, shards
 from meshwright.strategies.native import Region, outline
 from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import OpOverload, aten
 
 # Several eager kernels each, so worth compiling even alone.
-_COMPOUND = {activation.gelu, dropout.keep_mask, dropout.apply_mask}
+_COMPOUND = {
+    *(activation.gelu, dropout.keep_mask, dropout.apply_mask, gated.gated, gated.gated_backward),
+    *(rms_norm.rms_norm, rms_norm.rms_norm_backward, rotary.rotary, rotary.rotary_backward),
+}
 _FUSIBLE: set[object] = {
     *_COMPOUND,
     *(activation.gelu_backward, gradients.bias_gradient, shards.zero_rows, ops.cast),
@@ -27,10 +32,14 @@ _FUSIBLE: set[object] = {
 # A CPU does better with torch's own norms, and with a loss that overwrites its logits, which a region cannot.
 _FUSIBLE_ON_GPUS = {
     *(aten.native_layer_norm.default, aten.native_layer_norm_backward.default),
+    *(torch_private.to_copy, aten.cat.default, shards.keep_on_first, shards.stack_shards),
     *(shards.local_ids, loss.local_softmax, aten.unsqueeze.default, loss.summed_loss, loss.logit_gradient),
 }
 # By device: what may join a region, and the fewest ops that repay the cost of calling one.
 WORTH_FUSING = {"cpu": (_FUSIBLE, 3), "cuda": (_FUSIBLE | _FUSIBLE_ON_GPUS, 2)}
+_CUTS = {aten.split_with_sizes.default, aten.slice.Tensor}
+_VIEWS = {*_CUTS, aten.reshape.default, aten.transpose.int, operator.getitem, ops.slot}
+_NO_WORK = {*_VIEWS, *ops.COLLECTIVES, ops.wait}
 
 
 class Inductor(NativePass):
@@ -47,51 +56,90 @@ class Inductor(NativePass):
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder, regions = Builder(target.graph), []
         kernels, fewest = WORTH_FUSING[target.device]
+        if target.gpu is not None:
+            _sum_biases_where_made(target.graph, kernels)
         for node in [node for node in target.graph.nodes if node.target in kernels and isinstance(value(node), list)]:
             for part in sorted(node.users, reverse=True):  # no region may end between a kernel and its results
                 node.append(part)
-        for run, sinks in list(_runs(target.graph, kernels)):
-            work = [node for node in run if node.target is not operator.getitem]
+        for run, readers in list(_runs(target.graph, kernels)):
+            work = [node for node in run if node.target not in _VIEWS]
             if len(work) >= fewest or any(node.target in _COMPOUND for node in work):
-                for sink in reversed(sinks):
-                    if sink < run[-1]:
-                        run[-1].append(sink)
-                regions.append(outline(builder, run, "fused").target)
+                for reader in reversed(readers):
+                    if reader < run[-1]:
+                        run[-1].append(reader)
+                regions.append(outline(builder, _with_cuts(builder, run), "fused").target)
         distinct = {region for region in regions if isinstance(region, Region)}
         context.note(f"Stage {target.stage}: {len(regions)} regions, {len(distinct)} of them distinct.")
 
 
+def _sum_biases_where_made(graph: fx.Graph, kernels: set[object]) -> None:
+    """A bias's gradient then comes from the kernel that makes the layer's, which need not be read again."""
+    for node in graph.find_nodes(op="call_function", target=gradients.bias_gradient):
+        if _is_fusible(source := operands(node)[0], kernels):
+            source.append(node)
+            node.meta["site"] = dataclasses.replace(site(node), role=site(source).role)
+
+
 def _runs(graph: fx.Graph, kernels: set[object]) -> Iterator[tuple[list[fx.Node], list[fx.Node]]]:
-    """Consecutive fusible nodes of one task and layer, and the nodes among them that only take results away."""
+    """Fusible nodes of one task with no other work between them, and the nodes among them that take results away."""
     run: list[fx.Node] = []
-    sinks: list[fx.Node] = []
+    readers: list[fx.Node] = []  # they move behind the region; a view joins it if a later member reads it
     for node in graph.nodes:
-        here = site(node)
+        here, sources = site(node), node.all_input_nodes
         if here.role < Role.FORWARD or node.target is ops.read:
             continue
-        if node.target in (ops.contribute, ops.write):
-            sinks.append(node)
-            continue
-        if node.target is operator.getitem and node.args[0] in run:
+        follows = any(x in run or x in readers for x in sources)
+        if node.target is operator.getitem and sources[0] in run:
             run.append(node)
-            continue
-        fusible = here.role.per_micro_batch and not here.last_only and _is_fusible(node, kernels)
-        if run and not (
-            fusible
-            and (here.role, here.chunk, here.layer) == (site(run[0]).role, site(run[0]).chunk, site(run[0]).layer)
-        ):
-            yield run, sinks
-            run = []
-        if not run:
-            sinks = []
-        if fusible:
-            run.append(node)
+        elif node.target in (ops.contribute, ops.write) or (node.target in _VIEWS and follows):
+            readers += [node] * bool(run)
+        elif node.target not in _NO_WORK or follows:
+            fusible = here.role.per_micro_batch and not here.last_only and _is_fusible(node, kernels)
+            if run and not (fusible and (here.role, here.chunk) == (site(run[0]).role, site(run[0]).chunk)):
+                yield run, readers
+                run, readers = [], []
+            if fusible:
+                run += [*sorted(_take_views(node, readers)), node]
     if run:
-        yield run, sinks
+        yield run, readers
+
+
+def _take_views(node: fx.Node, readers: list[fx.Node]) -> Iterator[fx.Node]:
+    for source in node.all_input_nodes:
+        if source in readers:
+            readers.remove(source)
+            yield from (*_take_views(source, readers), source)
+
+
+def _with_cuts(builder: Builder, run: list[fx.Node]) -> list[fx.Node]:
+    """A region reads dense tensors. So it gets its own copy of the views that cut a part out of one."""
+    inside, copies = set(run), dict[fx.Node, fx.Node]()
+
+    def is_cut(node: fx.Node) -> bool:
+        is_view = node.target in _VIEWS - {ops.slot} and node not in inside and site(node).role >= Role.FORWARD
+        return is_view and (node.target in _CUTS or is_cut(operands(node)[0]))
+
+    def own(node: fx.Node) -> fx.Node:
+        if is_cut(node) and node not in copies:
+            copies[node] = builder.copy(node, own, role=builder.site.role)
+        return copies.get(node, node)
+
+    for node in run:
+        for source in node.all_input_nodes:
+            with builder.before(node):
+                node.replace_input_with(source, own(source))
+    return sorted([*run, *copies.values()])
 
 
 def _is_fusible(node: fx.Node, kernels: set[object]) -> bool:
     pointwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    tensors = [value(x) for x in node.all_input_nodes]
+    if node.target is aten.cat.default and all(x.target is ops.slot for x in node.all_input_nodes):
+        return False  # it may be a view of a flat buffer
     return (pointwise or node.target in kernels) and all(
-        isinstance(value(x), torch.Tensor) for x in node.all_input_nodes
+        isinstance(x, torch.Tensor) and not x.is_complex() for x in (*tensors, *_first_result(node))
     )
+
+
+def _first_result(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in (value(node) if isinstance(value(node), list) else [value(node)]) if x is not None][:1]

@@ -44,9 +44,7 @@ class OverlapCommunication(PassBase):
             (wait,) = start.users
             if (first_use := min(wait.users)) is not wait.next:
                 first_use.prepend(wait)
-        _prefetch_weights(
-            [node for node in starts if site(node).role.per_micro_batch and site(operands(node)[0]).role is Role.SETUP]
-        )
+        _prefetch_weights([node for node in starts if site(node).role.per_micro_batch and _gathers_weights(node)])
         _put_off_gradient_sums([node for node in starts if _feeds_only_a_sum(node)])
         early = sum(_start_during_backward(start) for start in starts if site(start).role is Role.OPTIMIZER)
         overlapped = sum(start.next not in start.users for start in starts)
@@ -85,6 +83,11 @@ def _by_layer(starts: list[fx.Node]) -> list[list[fx.Node]]:
     ]
 
 
+def _gathers_weights(start: fx.Node) -> bool:
+    shard = operands(start)[0]
+    return site(operands(shard)[0] if shard.target is ops.cast else shard).role is Role.SETUP
+
+
 def _prefetch_weights(gathers: list[fx.Node]) -> None:
     """A layer's gathers start when the layer before it has its first weights."""
     for earlier, later in itertools.pairwise(_by_layer(gathers)):
@@ -92,6 +95,8 @@ def _prefetch_weights(gathers: list[fx.Node]) -> None:
         if _task(anchor) == _task(later[0]):
             for gather in reversed(later):
                 anchor.append(gather)
+                if (shard := operands(gather)[0]).target is ops.cast:
+                    anchor.append(shard)
 
 
 def _feeds_only_a_sum(start: fx.Node) -> bool:

@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from typing import ClassVar
 
+import torch
 from pydantic import Field
 from torch import fx
 
@@ -14,6 +15,8 @@ from meshwright.strategies.ir.graph import META, Builder, Role, arguments, opera
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 from meshwright.strategies.torch_private import aten
+
+_KEEP_VALUES = {ops.slot, aten.cat.default, aten.t.default, aten.transpose.int, aten.reshape.default}
 
 
 class Sharding(PassBase):
@@ -30,7 +33,7 @@ class Sharding(PassBase):
         if self.stage == 0 or target.mesh.dp == 1:
             return
         if self.stage >= 2:
-            regroup(target, _cut_at_layers(target))
+            regroup(target, _cut_at_layers(target, by_precision=self.stage == 3))
         builder, ranks, update = Builder(target.graph), target.mesh.dp, only_node(target, ops.adamw)
         weights, gradients = map(list, arguments(update)[:2])
         sharded = [index for index, bucket in enumerate(target.buckets) if "dp" in bucket.reductions]
@@ -52,15 +55,24 @@ class Sharding(PassBase):
                 builder.call(ops.assign, whole[index], builder.collective(ops.all_gather, updated, "dp", ranks))
 
 
-def _cut_at_layers(stage: StageGraph) -> list[Bucket]:
-    """Parameters stay together only if the same layers use them."""
-    terms, buckets = parameter_nodes(stage, ops.contribute), []
+def _cut_at_layers(stage: StageGraph, by_precision: bool) -> list[Bucket]:
+    """Parameters stay together only if the same layers use them. `by_precision` sets apart those read in 16 bits."""
+    terms, views, buckets = parameter_nodes(stage, ops.contribute), parameter_nodes(stage, ops.slot), []
     for bucket in stage.buckets:
-        parts: dict[frozenset[int], list[Parameter]] = defaultdict(list)
+        parts: dict[object, list[Parameter]] = defaultdict(list)
         for parameter in bucket.parameters:
-            parts[frozenset(site(term).layer for term in terms.get(parameter.name, []))].append(parameter)
+            layers = frozenset(site(term).layer for term in terms.get(parameter.name, []))
+            parts[layers, by_precision and all(map(_is_only_narrowed, views.get(parameter.name, [])))].append(parameter)
         buckets += [Bucket.pack(part, bucket.reductions, stage.mesh, stage.mp) for part in parts.values()]
     return buckets
+
+
+def _is_only_narrowed(node: fx.Node) -> bool:
+    return all(_narrows(user) or (user.target in _KEEP_VALUES and _is_only_narrowed(user)) for user in node.users)
+
+
+def _narrows(node: fx.Node) -> bool:
+    return node.target is ops.cast and value(node).dtype in (torch.bfloat16, torch.float16)
 
 
 def _scatter_gradients(builder: Builder, reduced: fx.Node, ranks: int, every_micro_batch: bool) -> fx.Node:
@@ -101,19 +113,32 @@ def _scatter_gradients(builder: Builder, reduced: fx.Node, ranks: int, every_mic
 
 
 def _gather_at_each_use(builder: Builder, buffers: set[fx.Node], ranks: int) -> None:
-    """Each layer of each task gathers its buckets, and redoes what had been derived from them once a step."""
-    derived, made = set(buffers), dict[tuple[fx.Node, Role, int, int], fx.Node]()
+    """Each layer of each task gathers its buckets, and redoes what had been derived from them once a step.
+
+    Weights that are then cast to 16 bits are cast first, which gives the same bits for half the data.
+    """
+    derived, made = set(buffers), dict[tuple[fx.Node, Role, int, int, torch.dtype | None], fx.Node]()
     for buffer in buffers:
         buffer.meta["val"] = value(buffer).new_empty(len(value(buffer)) // ranks)
 
-    def local(node: fx.Node) -> fx.Node:
+    def is_bare(node: fx.Node) -> bool:
+        return node in buffers or (node.target in _KEEP_VALUES and all(map(is_bare, node.all_input_nodes)))
+
+    def local(node: fx.Node, dtype: torch.dtype | None = None) -> fx.Node:
         here = builder.site
-        key = (node, here.role, here.chunk, here.layer)
-        if node in buffers and key not in made:
-            made[key] = builder.call(aten.reshape.default, builder.collective(ops.all_gather, node, "dp", ranks), [-1])
-        elif node in derived and key not in made:
-            made[key] = builder.copy(node, local, role=here.role, chunk=here.chunk, layer=here.layer)
-        return made.get(key, node)
+        key = (node, here.role, here.chunk, here.layer, dtype)
+        if node not in derived or key in made:
+            return made.get(key, node)
+        if node in buffers:
+            shard = node if dtype is None else builder.call(ops.cast, node, dtype)
+            made[key] = builder.call(aten.reshape.default, builder.collective(ops.all_gather, shard, "dp", ranks), [-1])
+        elif _narrows(node) and is_bare(operands(node)[0]):
+            made[key] = local(operands(node)[0], value(node).dtype)
+        else:
+            made[key] = builder.copy(
+                node, lambda x: local(x, dtype), role=here.role, chunk=here.chunk, layer=here.layer
+            )
+        return made[key]
 
     for node in list(builder.graph.nodes):
         inputs = [source for source in node.all_input_nodes if source in derived]

@@ -56,6 +56,8 @@ def print_heading(console: Console, job: Job) -> None:
     for label, text in lines.items():
         console.print(f"{label:<8}", style="bold", end="")
         console.print(text, soft_wrap=True)
+    for notice in job.notices:
+        console.print(notice, style="yellow", soft_wrap=True)
 
 
 @contextlib.contextmanager

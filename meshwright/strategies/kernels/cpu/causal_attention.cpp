@@ -43,7 +43,7 @@ template <bool ADD>
     }
 }
 
-struct Shape { Index batch, heads, length, width; };
+struct Shape { Index batch, heads, length, width, group; };  // `group` query heads share a key and value head
 struct Layout { Index offset, batch_stride, head_stride, row_stride; };  // of a tensor of Shape, whose last dim is dense
 
 template <int TENSORS>
@@ -53,6 +53,8 @@ struct Call {
   Layout layouts[TENSORS];
   double scale;
 };
+
+enum { Q, K, V, OUT, D_OUT, D_Q, D_K, D_V };
 
 // Some rows of one head of one tensor.
 struct Rows {
@@ -69,7 +71,8 @@ struct Rows {
 template <int TENSORS>
 Rows head_of(const Call<TENSORS>& call, int tensor, Index head) {
   const auto [offset, batch_stride, head_stride, row_stride] = call.layouts[tensor];
-  const auto [_, heads, length, width] = call.shape;
+  const auto [_, query_heads, length, width, group] = call.shape;
+  const Index heads = tensor == K || tensor == V || tensor == D_K || tensor == D_V ? query_heads / group : query_heads;
   return {call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride, row_stride, length, width};
 }
 
@@ -147,8 +150,6 @@ float* sheet_memory(Shape shape) {
   return scratch(4 * length * width + 2 * length * BLOCK + 4 * BLOCK * width);
 }
 
-enum { Q, K, V, OUT, D_OUT, D_Q, D_K, D_V };
-
 }  // namespace
 
 extern "C" void forward(const Call<4>& call, int threads) {
@@ -158,8 +159,8 @@ extern "C" void forward(const Call<4>& call, int threads) {
     float* memory = sheet_memory(call.shape);
     const Sheet k(memory, length, width), v(memory, length, width), scores(memory, length, BLOCK);
     const Sheet q(memory, BLOCK, width), out(memory, BLOCK, width), turned(memory, width, BLOCK);
-    k.read(head_of(call, K, head));
-    v.read(head_of(call, V, head));
+    k.read(head_of(call, K, head / call.shape.group));
+    v.read(head_of(call, V, head / call.shape.group));
     const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
     for (Index first = 0; first < length; first += BLOCK) {
       const Index seen = first + BLOCK;
@@ -177,21 +178,22 @@ extern "C" void forward(const Call<4>& call, int threads) {
 }
 
 extern "C" void backward(const Call<8>& call, int threads) {
-  const Index length = call.shape.length, width = call.shape.width;
+  const Index length = call.shape.length, width = call.shape.width, group = call.shape.group;
+  const Index blocks = padded(length) / BLOCK;
 #pragma omp parallel for num_threads(threads)
-  for (Index head = 0; head < call.shape.batch * call.shape.heads; ++head) {
+  for (Index shared = 0; shared < call.shape.batch * call.shape.heads / group; ++shared) {
     float* memory = sheet_memory(call.shape);
     const Sheet k(memory, length, width), v(memory, length, width), d_k(memory, length, width), d_v(memory, length, width);
     const Sheet q(memory, BLOCK, width), d_out(memory, BLOCK, width), d_q(memory, BLOCK, width);
     const Sheet weights(memory, length, BLOCK), d_scores(memory, length, BLOCK), turned(memory, width, BLOCK);
-    k.read(head_of(call, K, head));
-    v.read(head_of(call, V, head));
+    k.read(head_of(call, K, shared));
+    v.read(head_of(call, V, shared));
     d_k.clear();
     d_v.clear();
-    const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
-    const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
-    for (Index first = 0; first < length; first += BLOCK) {
-      const Index seen = first + BLOCK;
+    for (Index block = 0; block < group * blocks; ++block) {
+      const Index head = shared * group + block / blocks, first = block % blocks * BLOCK, seen = first + BLOCK;
+      const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
+      const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
       q.read(queries.block(first), call.scale);
       d_out.read(of_outputs.block(first));
       float log_sum[BLOCK] = {}, mean[BLOCK] = {};  // the weighted mean of a query's weights' gradients
@@ -214,7 +216,7 @@ extern "C" void backward(const Call<8>& call, int threads) {
       mix(d_q, d_scores, k, seen);
       d_q.write(of_queries.block(first), [&](Index) { return call.scale; });
     }
-    d_k.write(head_of(call, D_K, head), [](Index) { return 1; });
-    d_v.write(head_of(call, D_V, head), [](Index) { return 1; });
+    d_k.write(head_of(call, D_K, shared), [](Index) { return 1; });
+    d_v.write(head_of(call, D_V, shared), [](Index) { return 1; });
   }
 }

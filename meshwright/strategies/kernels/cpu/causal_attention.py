@@ -31,7 +31,7 @@ def causal_attention_backward(gradient: Tensor, qkv: Tensors, saved: Tensors, sc
 def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     out, log_sums = qkv.new_empty((shape[0], shape[2], heads * shape[3])), qkv.new_empty(shape[:3])
-    run("causal_attention", "forward", (qkv, qkv, qkv, out, log_sums), shape + of_qkv + of_out, scale)
+    run("causal_attention", "forward", (qkv, qkv, qkv, out, log_sums), (*shape, 1, *of_qkv, *of_out), scale)
     return out, log_sums
 
 
@@ -39,7 +39,7 @@ def joined_attention_backward(gradient: Tensor, qkv: Tensor, saved: Tensors, hea
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     result, (out, log_sums) = torch.empty_like(qkv), saved
     tensors = (qkv, qkv, qkv, out.contiguous(), gradient.contiguous(), result, result, result, log_sums.contiguous())
-    run("causal_attention", "backward", tensors, shape + of_qkv + of_out + of_out + of_qkv, scale)
+    run("causal_attention", "backward", tensors, (*shape, 1, *of_qkv, *of_out, *of_out, *of_qkv), scale)
     return result
 
 
@@ -63,4 +63,5 @@ def _empty_heads(like: Tensor) -> Tensor:
 
 def _run_apart(function: str, tensors: Tensors, log_sums: Tensor, scale: float) -> None:
     layouts = [number for x in tensors for number in (0, *x.stride()[:3])]
-    run("causal_attention", function, (*tensors, log_sums), (*tensors[0].shape, *layouts), scale)
+    group = tensors[0].shape[1] // tensors[1].shape[1]
+    run("causal_attention", function, (*tensors, log_sums), (*tensors[0].shape, group, *layouts), scale)

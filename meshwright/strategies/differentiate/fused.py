@@ -1,0 +1,55 @@
+"""How the ops that fusion passes make run on one rank: a CPU's float32 in C++, and all else as torch's ops."""
+
+import torch
+from torch import fx
+
+from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms, pair_terms
+from meshwright.strategies.ir.graph import arguments, operands, value
+from meshwright.strategies.kernels import gated, rms_norm, rotary
+from meshwright.strategies.kernels.cpu.gated import native_gated, native_gated_backward
+from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm, native_rms_norm_backward
+from meshwright.strategies.kernels.cpu.rotary import native_rotary, native_rotary_backward
+from meshwright.strategies.torch_private import aten
+
+
+def _is_native(builder: LocalBuilder, node: fx.Node) -> bool:
+    return builder.stage.device == "cpu" and all(value(x).dtype == torch.float32 for x in operands(node))
+
+
+def lower_rms_norm(builder: LocalBuilder, node: fx.Node) -> Lowered:
+    native, portable = (native_rms_norm, native_rms_norm_backward), (rms_norm.rms_norm, rms_norm.rms_norm_backward)
+    forward, backward = native if _is_native(builder, node) else portable
+    x, weight = (builder.local[each] for each in operands(node))
+    result, inverse = builder.unpack(builder.call(forward, x, weight, arguments(node)[2]))
+    return result, lambda seed: pair_terms(
+        operands(node), builder.unpack(builder.call(backward, seed, x, weight, inverse))
+    )
+
+
+def lower_rotary(builder: LocalBuilder, node: fx.Node) -> Lowered:
+    """It runs with a position's heads side by side, as the products around attention have them."""
+    native, portable = (native_rotary, native_rotary_backward), (rotary.rotary, rotary.rotary_backward)
+    forward, backward = native if _is_native(builder, node) else portable
+    x = operands(node)[0]
+
+    def swapped(local: fx.Node) -> fx.Node:
+        return builder.call(aten.transpose.int, local, 1, 2) if x.target is aten.transpose.int else local
+
+    local, cos, sin = (swapped(builder.local[each]) for each in operands(node))
+
+    def pullback(seed: fx.Node) -> Terms:
+        yield x, swapped(builder.cast(builder.call(backward, swapped(seed), cos, sin), value(x).dtype))
+
+    return swapped(builder.cast(builder.call(forward, local, cos, sin), value(node).dtype)), pullback
+
+
+def lower_gated(builder: LocalBuilder, node: fx.Node) -> Lowered:
+    native, portable = (native_gated, native_gated_backward), (gated.gated, gated.gated_backward)
+    forward, backward = native if _is_native(builder, node) else portable
+    args = (*(builder.local[each] for each in operands(node)), arguments(node)[2])
+
+    def pullback(seed: fx.Node) -> Terms:
+        both, sizes = builder.call(backward, seed, *args), [value(seed).shape[-1]] * 2
+        return pair_terms(operands(node), builder.unpack(builder.call(aten.split_with_sizes.default, both, sizes, -1)))
+
+    return builder.call(forward, *args), pullback
