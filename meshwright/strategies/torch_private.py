@@ -65,7 +65,7 @@ def input_types(target: OpOverload) -> list[str]:
 
 def has_autocast_rule(target: OpOverload) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return any(has_kernel(target.name(), key) for key in ("AutocastCPU", "AutocastCUDA"))  # type: ignore[arg-type]
+    return any(has_kernel(target.name(), key) for key in ("AutocastCPU", "AutocastCUDA"))
 
 
 def settings_of_region(region: torch.autocast) -> tuple[str, torch.dtype | None, bool]:
@@ -78,7 +78,7 @@ def share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 def as_parameter(x: torch.Tensor) -> torch.Tensor:
     """The same tensor, which modules now take for a parameter."""
-    x._is_param = True  # type: ignore[attr-defined]
+    x._is_param = True
     return x
 
 

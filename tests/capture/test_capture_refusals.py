@@ -104,6 +104,7 @@ def test_state_that_the_result_does_not_depend_on_is_allowed():
     def caches(m, x):
         if not hasattr(m, "ramp"):
             m.ramp = torch.arange(8.0)
+        nn.Linear(2, 2)  # which draws weights
         m.calls, m.last = getattr(m, "calls", 0) + 1, x.detach()
         return x * m.ramp
 

@@ -51,7 +51,7 @@ def users_line(outermost: FrameType) -> tuple[str, int] | None:
 def where(node: fx.Node | None) -> str:
     """The start of a sentence about the line that made a node, if that is known."""
     line = None if node is None else node.meta.get("line")
-    return f"at {place(*line, linecache.getline(*line))}, " if line else ""
+    return f"at {place(line[0], line[1], linecache.getline(*line))}, " if line else ""
 
 
 def refusal(node: fx.Node | None, cause: str) -> ConfigError:

@@ -16,14 +16,13 @@ from meshwright.conf.errors import CompilerError, ConfigError
 from meshwright.strategies import torch_private
 from meshwright.strategies.capture import writes
 from meshwright.strategies.capture.faults import ON_VALUES, NotCapturedError, users_line
-from meshwright.strategies.capture.spelling import SPELLED_OUT, Speller, draws_numbers
+from meshwright.strategies.capture.spelling import SPELLED_OUT, Speller
 from meshwright.strategies.capture.writes import Tracked, View
 from meshwright.strategies.ir import autocast
 from meshwright.strategies.ir.graph import Site, TensorSpec, op_name, value
 from meshwright.strategies.torch_private import OpOverload, TorchDispatchMode, aten, tree_leaves, tree_map_only
 
 LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")  # a module path, up to its first index
-_SEEDED = {aten.dropout_}  # the compiler gives it its mask
 
 
 class Recorder(TorchDispatchMode):
@@ -122,8 +121,6 @@ class Recorder(TorchDispatchMode):
         return results[0] if single else type(result)(results)
 
     def _write(self, op: OpOverload, args: Any, kwargs: Any) -> Tensor:
-        if torch.Tag.nondeterministic_seeded in op.tags and op.overloadpacket not in _SEEDED:
-            raise draws_numbers(op)
         target = kwargs.get("out", args[0])
         if isinstance(target, Tensor) and torch.Tag.inplace_view in op.tags:  # such as unsqueeze_: it changes no value
             twin = writes.functional_twin(op)
@@ -134,7 +131,10 @@ class Recorder(TorchDispatchMode):
         with self.writing(), _as_ours(op):
             if isinstance(target, Tensor) and (name := self.tracked(target).owner.state_name):
                 raise NotCapturedError(f"it changes {name} as it runs. Keep forward free of state")
-            new = writes.new_value(self.speller, op, *self._nodes((args, kwargs), torch.is_grad_enabled()))
+            if torch.Tag.nondeterministic_seeded in op.tags and op is not aten.dropout_.default:
+                new = self.speller.drawn(op, target)
+            else:
+                new = writes.new_value(self.speller, op, *self._nodes((args, kwargs), torch.is_grad_enabled()))
             writes.write(self.speller, self.tracked(target), new, torch.is_grad_enabled())
         op(*args, **kwargs)
         return self._track(target, self.tracked(target))

@@ -135,7 +135,8 @@ class _Follower:
         (table, rows), indices = inputs[0], arguments(node)[1]
         if rows is Whole.NUMBERED or not all(_is_plain_range(x) for x, found in inputs if found is Whole.NUMBERED):
             raise MixedError(node)
-        if isinstance(rows, Along) and self.found.get([*indices, *[None] * rows.dim][rows.dim]) is not Whole.NUMBERED:
+        picks = indices[rows.dim] if isinstance(rows, Along) and rows.dim < len(indices) else None
+        if isinstance(rows, Along) and (picks is None or self.found[picks] is not Whole.NUMBERED):
             raise MixedError(node)
         return self.by_shape(node) if data else None if self._dims(table) else Whole.NUMBERED
 
@@ -216,7 +217,7 @@ def _worked_dims(node: fx.Node, op: Any, x: fx.Node, index: int) -> Iterable[int
 def _is_plain_range(node: fx.Node) -> bool:
     while node.target in (aten.reshape.default, aten.expand.default, aten.slice.Tensor, ops.cast):
         node = operands(node)[0]
-    return node.target is aten.arange.default or (node.target is aten.arange.start and node.args[0] == 0)
+    return node.target is aten.arange.default or (node.target is aten.arange.start and arguments(node)[0] == 0)
 
 
 def _shape(node: fx.Node) -> tuple[int, ...]:

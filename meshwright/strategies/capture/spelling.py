@@ -66,7 +66,7 @@ class Speller(Builder):
         if op in _RULES and (node := _RULES[op](self, named)) is not None:
             return node
         if torch.Tag.nondeterministic_seeded in target.tags:
-            raise draws_numbers(target)
+            return self.drawn(target, infer(target, args, kwargs))
         if _lacks_kernel(target, args, kwargs):
             raise NotCapturedError(
                 f"{op_name(target)} has no CPU kernel for these types. Do not choose a path by the device"
@@ -92,6 +92,14 @@ class Speller(Builder):
     def full(self, shape: Any, number: Any, dtype: torch.dtype) -> fx.Node:
         return self.call(aten.full.default, list(shape), number, dtype=dtype, device=META)
 
+    def drawn(self, op: OpOverload, like: Any) -> Any:
+        """Stands for random numbers. They are refused if the logits need them, which those of a new module do not."""
+        if isinstance(like, list):
+            return [self.drawn(op, each) for each in like]
+        node = self.full(like.shape, 0, like.dtype)
+        node.meta["drawn_by"] = op_name(op)
+        return node
+
     def dropout(self, x: fx.Node, rate: float) -> fx.Node:
         if rate == 1:
             return self.call(aten.mul.Tensor, x, 0)
@@ -111,10 +119,6 @@ class Speller(Builder):
         return self.call(
             ops.attention, *qkv, mask, causal, scale, rate, next(self._dropout_sites) if rate else 0, **more
         )
-
-
-def draws_numbers(target: OpOverload) -> NotCapturedError:
-    return NotCapturedError(f"{op_name(target)} draws random numbers, which would differ by layout. Only dropout may")
 
 
 def _lacks_kernel(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -23,7 +23,7 @@ from meshwright.strategies.capture.faults import NotCapturedError, refusal, refu
 from meshwright.strategies.capture.recorder import Recorder
 from meshwright.strategies.capture.sameness import first_difference
 from meshwright.strategies.capture.transformers_attention import stating_structure
-from meshwright.strategies.ir.graph import TensorSpec, value
+from meshwright.strategies.ir.graph import TensorSpec, ancestors, value
 from meshwright.strategies.torch_private import tree_leaves
 
 _NO_HOOKS = "Change the gradient in a torch.autograd.Function"
@@ -68,6 +68,9 @@ def trace(model: nn.Module, batch: int, seq_len: int, setting: Setting) -> Trace
         if _generators() != drawn:
             raise refusal(None, "it draws from Python's or NumPy's generator, which a graph would do only once")
         logits, kept = _logits(returned, (batch, seq_len)), dict(outputs)
+        for node in sorted(node for node in ancestors([logits]) if "drawn_by" in node.meta):
+            cause = "draws random numbers, which would differ by layout. Only dropout may"
+            raise refusal(node, f"{node.meta['drawn_by']} {cause}")
         if changed := [key for key, item in _state(twin).items() if not _is_same(item, state.get(key))]:
             _make_much_later(twin, changed, state)
             if difference := first_difference(logits, _logits(run(), (batch, seq_len))):

@@ -20,13 +20,13 @@ _FORGETS_RESULT = {aten.clone, aten.add, aten.sub, aten.mul, aten.div, aten.line
 
 
 class View(NamedTuple):
-    """`op(base, *args, **kwargs)`, or its result at `index`."""
+    """`op(base, *args, **kwargs)`, or its result at `part`."""
 
     base: "Tracked"
     op: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int | None
+    part: int | None
     cuts_gradient: bool
 
 
@@ -50,7 +50,7 @@ def current(speller: Speller, tensor: Tracked) -> fx.Node:
     if (view := tensor.view) is not None and tensor.version != tensor.owner.version:
         base = current(speller, view.base)
         result = speller.spell(view.op, (speller.detach(base) if view.cuts_gradient else base, *view.args), view.kwargs)
-        tensor.node, tensor.version = result if view.index is None else result[view.index], tensor.owner.version
+        tensor.node, tensor.version = result if view.part is None else result[view.part], tensor.owner.version
     return tensor.node
 
 
@@ -103,10 +103,10 @@ def _written_back(speller: Speller, view: View, base: fx.Node, new: fx.Node) -> 
         order = [dim % value(base).dim() for dim in named["dims"]]
         return speller.call(view.op, new, [order.index(dim) for dim in range(len(order))])
     if op is aten.unbind:
-        return speller.call(aten.select_scatter.default, base, new, named["dim"], view.index)
+        return speller.call(aten.select_scatter.default, base, new, named["dim"], view.part)
     if op in (aten.split, aten.split_with_sizes, aten.chunk):
         dim, parts = named["dim"], view.op(value(base), *view.args, **view.kwargs)
-        start = sum(part.shape[dim] for part in parts[: view.index])
+        start = sum(part.shape[dim] for part in parts[: view.part])
         return speller.call(aten.slice_scatter.default, base, new, dim, start, start + value(new).shape[dim])
     raise NotCapturedError(f"it writes to a view that {op_name(view.op)} made. Write to a clone()")
 

@@ -12,20 +12,17 @@ from typing import Any
 
 from torch import fx
 
-from meshwright.conf.errors import ConfigError
-from meshwright.strategies.capture.faults import where
 from meshwright.strategies.deepspeed import kernels
 from meshwright.strategies.deepspeed.lowering import Block, Forward
+from meshwright.strategies.deepspeed.own_backward import lower_own_backward
 from meshwright.strategies.differentiate.attention import local_operands
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.gradients import is_linear_in
-from meshwright.strategies.ir.graph import Role, ancestors, arguments, operands, placements, site, substituted, value
+from meshwright.strategies.ir.graph import Role, arguments, operands, placements, site, substituted, value
 from meshwright.strategies.ir.mesh import AXES, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import attention, dropout, shards
-from meshwright.strategies.native import Region
 from meshwright.strategies.partition.codegen import SourceWriter
 from meshwright.strategies.split import Chunk
 from meshwright.strategies.torch_private import aten
@@ -80,7 +77,7 @@ def _emit_block(builder: LocalBuilder, nodes: Sequence[fx.Node]) -> dict[str, fx
         builder.local.update(zip(replicated, builder.unpack(summed), strict=True))
     for node in (node for node in nodes if node not in builder.in_backward):
         with builder.at(site(node), role=Role.SETUP):  # work on constants alone runs once
-            builder.local[node] = _RULES.get(node.target, _as_it_is)(builder, node)
+            builder.local[node] = _lower(builder, node)
     return weights
 
 
@@ -110,6 +107,10 @@ def _write_block(
 
 def _comm(builder: LocalBuilder) -> fx.Node:
     return builder.read("collectives", None, Role.SETUP)
+
+
+def _lower(builder: LocalBuilder, node: fx.Node) -> Any:
+    return _RULES.get(node.target, _as_it_is)(builder, node)
 
 
 def _as_it_is(builder: LocalBuilder, node: fx.Node) -> Any:
@@ -170,44 +171,6 @@ def _attention(builder: LocalBuilder, node: fx.Node) -> fx.Node:
     return builder.call(attention.explicit_attention, qkv, mask, causal, scale, *drop, **structure)
 
 
-def _custom_backward(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    """Gradients are partial here, which only a backward that is linear and makes no collective can take."""
-    result, incoming, outgoing = arguments(node)
-    inputs, gradients = zip(*map(operands, outgoing), strict=True) if outgoing else ((), ())
-    gradients = tuple(_before_its_sum(x, gradient) for x, gradient in zip(inputs, gradients, strict=True))
-    steps = [step for step in sorted(ancestors(gradients)) if step in builder.in_backward]
-    body = [step for step in steps if step is not incoming]
-    is_split = all(getattr(builder.stage.mesh, axis) == 1 or axis in placements(node).shards() for axis in AXES)
-    is_linear = all(is_linear_in(step, steps) for step in body) and set(gradients) <= set(steps)
-    moves = any(placements(x).shards() != placements(each).shards() for x, each in zip(inputs, gradients, strict=True))
-    if (
-        moves
-        or any(step.target in (ops.reshard, ops.incoming_gradient) for step in body)
-        or not (is_split or is_linear)
-    ):
-        raise ConfigError(
-            f"engine=deepspeed cannot run the model's own backward on this layout: {where(node)}it needs whole "
-            "gradients, or has several results. Use engine=torch, which can."
-        )
-    first = len(builder.graph.nodes)
-    seed = builder.local[incoming] = builder.call(aten.alias.default, builder.local[result])
-    for step in body:
-        builder.local[step] = _RULES.get(step.target, _as_it_is)(builder, step)
-    emitted = list(builder.graph.nodes)[first + 1 :]
-    backward, taken = Region.of("backward", emitted, [builder.local[x] for x in gradients], first_inputs=[seed])
-    for each in reversed(emitted):
-        builder.graph.erase_node(each)
-    held = kernels.OwnBackward(backward)
-    local = builder.local[result]
-    return builder.call(held, local, [builder.local[x] for x in inputs], taken[1:], val=value(local))
-
-
-def _before_its_sum(x: fx.Node, gradient: fx.Node) -> fx.Node:
-    """A replicated value's gradient is left partial."""
-    is_sum = gradient.target is ops.reshard and not placements(gradient).shards() and not placements(x).shards()
-    return operands(gradient)[0] if is_sum and not placements(operands(gradient)[0]).shards() else gradient
-
-
 def _loss(builder: LocalBuilder, node: fx.Node) -> fx.Node:
     if node.target is ops.cross_entropy:
         (x, targets), weight, bias, chunk_rows = arguments(node), None, None, math.inf
@@ -248,5 +211,5 @@ _RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Any]] = {
     ops.linear_cross_entropy: _loss,
     ops.fetch: _fetch,
     ops.outgoing_gradient: lambda builder, node: None,
-    ops.custom_backward: _custom_backward,
+    ops.custom_backward: lambda builder, node: lower_own_backward(builder, node, _lower),
 }

@@ -1,7 +1,6 @@
 """The calls of a differentiable forward that are not ATen's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.strategies.kernels import activation, gradients, loss, shards
-from meshwright.strategies.native import Region
 
 
 class _Gelu(torch.autograd.Function):
@@ -47,32 +45,6 @@ class _Linear(torch.autograd.Function):
 def releasing_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Saves the weight itself, which ZeRO-3 empties until backward. Torch's saves a view, which keeps it gathered."""
     return _Linear.apply(x, weight, bias)
-
-
-class _Replaced(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backward: Region, result: Tensor, read: Sequence[Tensor], *inputs: Tensor) -> Tensor:
-        ctx.region = backward
-        ctx.save_for_backward(*read)
-        return result.view_as(result)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.region.uncompiled(gradient.device)(gradient, *ctx.saved_tensors)
-
-
-@dataclass(frozen=True)
-class OwnBackward:
-    """Gives `inputs` the gradients that a region makes of the result's gradient and of what it `read`."""
-
-    region: Region
-
-    @property
-    def __name__(self) -> str:
-        return self.region.__name__
-
-    def __call__(self, result: Tensor, inputs: Sequence[Tensor], read: Sequence[Tensor]) -> Tensor:
-        return _Replaced.apply(self.region, result, [x.detach() for x in read], *inputs)
 
 
 def hold_rows(x: Tensor, trained: Tensor) -> Tensor:

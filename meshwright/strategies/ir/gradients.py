@@ -43,8 +43,6 @@ def is_linear_in(node: fx.Node, inputs: Collection[fx.Node]) -> bool:
 
 
 def _is_zero(x: object) -> bool:
-    if isinstance(x, fx.Node):
-        return x.target in (aten.zeros_like.default, aten.zeros.default) or (
-            x.target is aten.full.default and x.args[1] == 0
-        )
-    return x == 0
+    if isinstance(x, fx.Node) and x.target is aten.full.default:
+        x = x.args[1]
+    return x.target in (aten.zeros_like.default, aten.zeros.default) if isinstance(x, fx.Node) else bool(x == 0)

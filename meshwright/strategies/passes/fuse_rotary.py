@@ -37,7 +37,7 @@ def _is_table(table: Any, x: fx.Node) -> bool:
 
 
 def _swaps_halves(node: Any, x: Any) -> bool:
-    parts, dim, *_ = (*inputs_of(node, aten.cat), (), 0)
+    parts, dim = given if len(given := inputs_of(node, aten.cat)) == 2 else ([], 0)
     if len(parts) != 2 or dim not in (-1, 3) or not isinstance(x, fx.Node):
         return False
     (second,), half = inputs_of(parts[0], aten.neg) or (None,), value(x).shape[-1] / 2
