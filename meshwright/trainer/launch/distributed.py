@@ -1,8 +1,8 @@
 """The transport on torch.distributed: gloo on CPUs, NCCL on GPUs."""
 
+import os
 import socket
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from meshwright.strategies.ir.mesh import WORLD
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.job import Job
 from meshwright.trainer.launch.host import core_count, keep_freed_memory, take_own_cores, threads_per_rank
+from meshwright.trainer.launch.numerics import numerics
 from meshwright.trainer.launch.shared_memory import SharedMemoryTransport
+from meshwright.trainer.runtime.device_waits import DeviceWaits, MarkStream, group_timeout, mark_cuda_stream
 from meshwright.trainer.runtime.link import Link, Pulse
 from meshwright.trainer.runtime.loop import run_rank
 from meshwright.trainer.runtime.transport import Pending
@@ -38,17 +40,27 @@ def run_process_rank(
     run = job.config.run
     shares_memory = local_ranks <= core_count() if run.shared_memory is None else run.shared_memory
     torch.set_num_threads(threads_per_rank(local_ranks))
-    torch.backends.cuda.matmul.allow_tf32 = run.tf32
     keep_freed_memory()
     if job.plan.device == "cpu":
         take_own_cores(local_rank, local_ranks)
     device = torch.device("cuda", local_rank) if job.plan.device == "cuda" else torch.device("cpu")
-    if shares_memory and folder is not None and device.type == "cpu" and job.plan.engine == "torch":
-        run_rank(job, SharedMemoryTransport(job.plan, rank, folder, run.timeout, link.pulse), device, link)
-        return
-    transport = link.pulse.wait(DistributedTransport, job.plan, rank, device, store, run.timeout, link.pulse)
-    run_rank(job, transport, device, link)
-    link.pulse.wait(transport.close)
+    with numerics(run):
+        if shares_memory and folder is not None and device.type == "cpu" and job.plan.engine == "torch":
+            run_rank(job, SharedMemoryTransport(job.plan, rank, folder, run.timeout, link.pulse), device, link)
+            return
+        if (mark_stream := stream_marker(device)) is not None and job.plan.mesh.size > 1:
+            link.pulse.device_waits = DeviceWaits(mark_stream, run.timeout)
+        transport = link.pulse.wait(DistributedTransport, job.plan, rank, device, store, run.timeout, link.pulse)
+        run_rank(job, transport, device, link)
+        link.pulse.wait(transport.close)
+
+
+def stream_marker(device: torch.device) -> MarkStream | None:
+    """None for a device on which waiting blocks the host."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.set_device(device)
+    return mark_cuda_stream
 
 
 class DistributedTransport:
@@ -56,10 +68,12 @@ class DistributedTransport:
         self, plan: Plan, rank: int, device: torch.device, store: dist.Store, timeout_s: float, pulse: Pulse
     ) -> None:
         self.rank, self.mesh, self._pulse = rank, plan.mesh, pulse
-        timeout = timedelta(seconds=timeout_s)
+        timeout = group_timeout(timeout_s, pulse.device_waits)
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(device)
+            # torch also aborts a process whose watchdog is blocked in CUDA, by default after eight minutes.
+            os.environ.setdefault("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", str(int(max(timeout.total_seconds(), 480))))
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             timeout=timeout,
@@ -82,18 +96,16 @@ class DistributedTransport:
 
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         x = x.contiguous()
-        return Pending(x, self._waits(dist.all_reduce(x, group=self.groups[group], async_op=True)))
+        return Pending(x, self._start(dist.all_reduce, group, x))
 
     def all_gather(self, x: Tensor, group: str, ranks: int, into: Tensor | None = None) -> Pending:
         x, stacked = x.contiguous(), x.new_empty(ranks, *x.shape) if into is None else into.view(ranks, *x.shape)
-        work = _all_gather(stacked.view(-1), x.view(-1), self.groups[group], async_op=True)
-        return Pending(stacked, self._waits(work), x)
+        return Pending(stacked, self._start(_all_gather, group, stacked.view(-1), x.view(-1)), x)
 
     def reduce_scatter(self, x: Tensor, group: str, in_place: bool = False) -> Pending:
         x = x.contiguous()
         shard = x[dist.get_rank(self.groups[group])] if in_place else x.new_empty(x.shape[1:])
-        work = _reduce_scatter(shard.view(-1), x.view(-1), group=self.groups[group], async_op=True)
-        return Pending(shard, self._waits(work), x)
+        return Pending(shard, self._start(_reduce_scatter, group, shard.view(-1), x.view(-1)), x)
 
     def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
         (peer,) = set(self.mesh.members(group, self.rank)) - {self.rank}
@@ -104,6 +116,11 @@ class DistributedTransport:
             together = Pending(waits=waits, keep=sends)
             return together, together
         return Pending(waits=waits[len(receives) :], keep=sends), Pending(waits=waits[: len(receives)])
+
+    def _start(self, collective: Callable[..., Any], group: str, *tensors: Tensor) -> list[Callable[[], object]]:
+        """Under NCCL a start can wait too: the first use of each algorithm connects the group's members."""
+        start = partial(collective, *tensors, group=self.groups[group], async_op=True)
+        return self._waits(start() if self._pulse.device_waits is None else self._pulse.wait(start))
 
     def _waits(self, *works: Any) -> list[Callable[[], object]]:
         return [partial(self._pulse.wait, work.wait) for work in works]

@@ -34,6 +34,13 @@ class Failure:
         doing = " while waiting for other ranks" if waiting else ""
         return cls(waiting, time.monotonic(), f"{position(mesh, rank)} failed{doing}: {error}{trace}")
 
+    @classmethod
+    def of_device_wait(cls, mesh: Mesh, rank: int, pulse: Pulse) -> "Failure | None":
+        """If the rank's GPU has waited too long for others. Its own thread is blocked then, and cannot say so."""
+        if pulse.device_waits is None or (error := pulse.device_waits.timed_out()) is None:
+            return None
+        return cls(True, time.monotonic(), f"{position(mesh, rank)} failed while waiting for other ranks: {error}")
+
     def error(self) -> RunError:
         return (RunError if self.would_recur else RankError)(self.message)
 

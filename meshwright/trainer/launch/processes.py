@@ -122,6 +122,7 @@ def _rank_main(folder: Path, rank: int, parent: Connection, send_weights: bool) 
     if job.staging is None:  # there is nothing to save
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ranks = job.plan.mesh.size
+    threading.Thread(target=_report_endless_wait, args=(job, rank, link, send), daemon=True).start()
     try:
         run_process_rank(job, dist.FileStore(str(folder / "store"), ranks), rank, rank, ranks, link, folder)
         send(_FINISHED)
@@ -129,6 +130,13 @@ def _rank_main(folder: Path, rank: int, parent: Connection, send_weights: bool) 
         with contextlib.suppress(OSError):
             send(Failure.of(job.plan.mesh, rank, error, link.pulse))
         os._exit(1)  # an orderly exit would wait for collectives that will never finish
+
+
+def _report_endless_wait(job: Job, rank: int, link: Link, send: Callable[[Failure], None]) -> None:
+    while (failure := Failure.of_device_wait(job.plan.mesh, rank, link.pulse)) is None:
+        time.sleep(BEAT_S)
+    with contextlib.suppress(OSError):
+        send(failure)
 
 
 def _keep_in_touch(folder: Path, link: Link, send: Callable[[str], None]) -> None:

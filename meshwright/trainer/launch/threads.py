@@ -1,5 +1,6 @@
 """One process that drives every rank, a thread each. Ranks share the devices when there are too few."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Generator
@@ -10,6 +11,7 @@ from meshwright.strategies.native import regions_of
 from meshwright.trainer.job import Job
 from meshwright.trainer.launch.failures import BEAT_S, Failure, Watchdog
 from meshwright.trainer.launch.host import core_count, keep_freed_memory, threads_per_rank
+from meshwright.trainer.launch.numerics import numerics
 from meshwright.trainer.launch.rendezvous import AbortedError, Rendezvous, ThreadTransport
 from meshwright.trainer.runtime.events import Event
 from meshwright.trainer.runtime.link import Link
@@ -17,6 +19,19 @@ from meshwright.trainer.runtime.loop import run_rank
 
 
 def run_threads(job: Job, send_weights: bool, stop: threading.Event) -> Generator[Event, None, None]:
+    """The ranks' settings of torch are the whole process's, until the run ends."""
+    ranks = job.plan.mesh.size
+    with numerics(job.config.run), contextlib.ExitStack() as restore:
+        for rank in range(ranks):  # here, as tracing is not thread-safe
+            for region in regions_of(job.plan.variant(rank).kernels):
+                region.load(_device(job, rank), threads_per_rank(ranks))
+        keep_freed_memory()
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads_per_rank(ranks))
+        yield from _run_ranks(job, send_weights, stop)
+
+
+def _run_ranks(job: Job, send_weights: bool, stop: threading.Event) -> Generator[Event, None, None]:
     mesh = job.plan.mesh
     rendezvous, stopping = (
         Rendezvous(mesh.size, at_once=mesh.size if job.plan.device == "cuda" else core_count()),
@@ -44,13 +59,6 @@ def run_threads(job: Job, send_weights: bool, stop: threading.Event) -> Generato
         except Exception as error:
             messages.put(Failure.of(mesh, rank, error))
 
-    for rank in range(mesh.size):  # here, as tracing is not thread-safe
-        for region in regions_of(job.plan.variant(rank).kernels):
-            region.load(_device(job, rank), threads_per_rank(mesh.size))
-    keep_freed_memory()
-    outer_threads, outer_tf32 = torch.get_num_threads(), torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = job.config.run.tf32
-    torch.set_num_threads(threads_per_rank(mesh.size))
     threads = [
         threading.Thread(target=rank_main, args=(rank,), name=f"rank {rank}", daemon=True) for rank in range(mesh.size)
     ]
@@ -78,8 +86,6 @@ def run_threads(job: Job, send_weights: bool, stop: threading.Event) -> Generato
         rendezvous.abort()
         for thread in threads:
             thread.join(BEAT_S if stuck else job.config.run.timeout)  # a thread cannot be killed
-        torch.set_num_threads(outer_threads)
-        torch.backends.cuda.matmul.allow_tf32 = outer_tf32
 
 
 def _device(job: Job, rank: int) -> torch.device:

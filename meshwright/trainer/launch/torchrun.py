@@ -20,6 +20,7 @@ from meshwright.strategies.ir.mesh import Mesh
 from meshwright.trainer.job import Job
 from meshwright.trainer.launch.distributed import loopback_only, run_process_rank
 from meshwright.trainer.launch.failures import BEAT_S, Failure, Watchdog, position
+from meshwright.trainer.launch.numerics import describe_numerics
 from meshwright.trainer.runtime.events import Event
 from meshwright.trainer.runtime.link import Link
 
@@ -56,6 +57,9 @@ class TorchrunRank:
             store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=self._start_timeout_s)))
             self._job_store = dist.PrefixStore("meshwright", store)
             self._store = dist.PrefixStore(self._agree_on_attempt(), self._job_store)
+            self._agree_on_numerics(describe_numerics(config.run))
+        self._link: Link | None = None  # once the rank runs
+        self._cause: Failure | None = None  # that another rank has found
         self._beats, self._closed = 0, threading.Event()  # no beat is counted until the rank runs
         publisher = threading.Thread(target=self._publish_pulse, daemon=True)
         publisher.start()
@@ -78,6 +82,11 @@ class TorchrunRank:
                 store.set(f"answer/{store.get(f'asks/{rank}').decode()}", word)
                 time.sleep(0.001)
         return word
+
+    def _agree_on_numerics(self, own: str) -> None:
+        with self.sharing_refusals():
+            if (first := self._store.compare_set("numerics", "", own).decode()) != own:
+                raise ConfigError(f"Rank {self.rank} has {own}, but another has {first}. Give every machine the same.")
 
     @property
     def earlier_folder(self) -> str | None:
@@ -122,6 +131,7 @@ class TorchrunRank:
         """The rank runs in a thread, which leaves this one free for signals, for its events and for the timeout."""
         messages: queue.SimpleQueue[Event | Failure | None] = queue.SimpleQueue()
         link, watchdog = Link(messages.put, False, stop), Watchdog(self._mesh, job.config.run.timeout)
+        self._link = link
 
         def rank_main() -> None:
             try:
@@ -142,7 +152,10 @@ class TorchrunRank:
             try:
                 message = messages.get(timeout=BEAT_S)
             except queue.Empty:
-                if (message := watchdog.stuck([self.rank])) is None:
+                if self._cause is not None:
+                    raise self._cause.error() from None
+                message = watchdog.stuck([self.rank]) or Failure.of_device_wait(self._mesh, self.rank, link.pulse)
+                if message is None:
                     continue
             if message is None:
                 return
@@ -157,6 +170,13 @@ class TorchrunRank:
                 if self._beats == 0 or self._beats != published:
                     published = self._beats
                     self._store.add(f"pulse/{self.rank}", 1)
+                self._look_for_cause()
+
+    def _look_for_cause(self) -> None:
+        """gloo raises when a peer has gone, but NCCL may just go on waiting for it."""
+        waits = self._link.pulse.device_waits if self._link else None
+        if waits is not None and waits.waited_s > _INQUIRY_S and self._store.check(["cause"]):
+            self._cause = Failure(False, 0, self._store.get("cause").decode())
 
     def _first_cause(self, failure: Failure) -> Failure:
         """Asks the store, but not for long: a cut link would block the call."""

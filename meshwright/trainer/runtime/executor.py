@@ -67,7 +67,10 @@ class Executor:
         if self._captures and self._warm and self.programs is self._untimed_programs:
             self._captured = self._captured or CapturedStep(partial(self._train, step), inputs, self.device)
             self.pulse.count_task()
-            results, parts = self._captured(inputs)
+            if self.plan.mesh.size > 1:  # the waits inside a graph cannot be told apart, so all of it counts as one
+                results, parts = self.pulse.wait(self._captured, inputs)
+            else:
+                results, parts = self._captured(inputs)
         else:
             results, parts = self._train(step, self._on_device(inputs))
         self._warm = True

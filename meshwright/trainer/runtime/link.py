@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from meshwright.trainer.runtime.device_waits import DeviceWaits
 from meshwright.trainer.runtime.events import Emit
 
 ResultT = TypeVar("ResultT")
@@ -15,6 +16,7 @@ class Pulse:
 
     def __init__(self) -> None:
         self.waiting = False  # stays set if the wait fails
+        self.device_waits: DeviceWaits | None = None  # under NCCL, where the device waits in place of the host
         self._tasks = self._tasks_seen = 0
 
     def count_task(self) -> None:
@@ -22,15 +24,22 @@ class Pulse:
 
     def wait(self, call: Callable[..., ResultT], *arguments: Any) -> ResultT:
         """Makes a call that depends on other ranks."""
-        self.waiting = True
+        self._set_waiting(True)
         result = call(*arguments)
-        self.waiting = False
+        self._set_waiting(False)
         return result
 
     def beats(self) -> bool:
         """Whether the rank is starting up, is waiting, or has run a task since this was last asked."""
         seen, self._tasks_seen = self._tasks_seen, self._tasks
-        return self.waiting or self._tasks_seen == 0 or self._tasks_seen != seen
+        waiting = self.waiting if self.device_waits is None else self.device_waits.poll()
+        return waiting or self._tasks_seen == 0 or self._tasks_seen != seen
+
+    def _set_waiting(self, waiting: bool) -> None:
+        self.waiting = False  # a fault of its own GPU, which marking may raise, is no other rank's
+        if self.device_waits is not None:
+            self.device_waits.mark(waiting)
+        self.waiting = waiting
 
 
 @dataclass(frozen=True)

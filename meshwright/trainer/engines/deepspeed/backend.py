@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from meshwright.trainer.runtime.device_waits import group_timeout
 from meshwright.trainer.runtime.link import Pulse
 
 _CALLS = (
@@ -27,7 +27,7 @@ def connect(device: torch.device, timeout_s: float, pulse: Pulse) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     backend = deepspeed.comm.comm.cdb
-    backend.new_group = lambda ranks: dist.new_group(list(ranks), timedelta(seconds=timeout_s))
+    backend.new_group = lambda ranks: dist.new_group(list(ranks), group_timeout(timeout_s, pulse.device_waits))
     for name in _CALLS:
         setattr(backend, name, partial(_waiting, pulse, getattr(backend, name)))
 
