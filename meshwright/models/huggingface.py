@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import ModelConfig
+from meshwright.models.hub import find_file, require_file
 
 # Our module name in a block -> theirs. Their projections are stored (inputs, outputs), and c_attn holds q, k and v.
 _PROJECTIONS = {
@@ -34,30 +35,10 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def find_file(key: str, source: str, filename: str) -> Path | None:
-    """A file of a local folder or a hub repository, or None if it has none. `key` names the setting in errors."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder / filename if (folder / filename).is_file() else None
-    from huggingface_hub import errors, hf_hub_download  # slow to import, and local folders do not need it
-
-    try:
-        return Path(hf_hub_download(source, filename))
-    except Exception as error:  # the hub client raises its own, its HTTP library's and the OS's errors
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            return None
-        raise ConfigError(
-            f"{key}={source} is not a folder, and Hugging Face did not serve it ({type(error).__name__}). "
-            "Check the path or the name, and the network."
-        ) from error
-
-
 def pretrained_config(config: ModelConfig) -> ModelConfig:
     """`config` with the shape of the model that it names."""
     assert config.pretrained is not None
-    path = find_file("model.pretrained", config.pretrained, "config.json")
-    if path is None:
-        raise ConfigError(f"model.pretrained={config.pretrained} has no config.json. Name a saved GPT-2 model.")
+    path = require_file("model.pretrained", config.pretrained, "config.json", "Name a saved GPT-2 model.")
     theirs = read_json("model.pretrained", path)
     shape = {key: theirs.get(key, default) for key, default in _SHAPE_DEFAULTS.items()}
     for key, values in (_SUPPORTED | {"n_inner": (None, 4 * shape["n_embd"])}).items():
@@ -155,17 +136,13 @@ def stored_tensors(source: str) -> dict[str, tuple[Path, tuple[int, ...]]]:
 
 
 def _weight_files(source: str) -> list[Path]:
-    names = ["model.safetensors"]
-    if (single := find_file("model.pretrained", source, names[0])) is not None:
-        return [single]
-    if (index := find_file("model.pretrained", source, "model.safetensors.index.json")) is not None:
-        names = sorted(set(read_json("model.pretrained", index)["weight_map"].values()))
-    files = []
-    for name in names:
-        if (path := find_file("model.pretrained", source, name)) is None:
-            raise ConfigError(f"model.pretrained={source} has no {name}. Save the model in the safetensors format.")
-        files.append(path)
-    return files
+    key, advice = "model.pretrained", "Save the model in the safetensors format."
+    single = "model.safetensors"
+    if (path := find_file(key, source, single)) is not None:
+        return [path]
+    index = find_file(key, source, f"{single}.index.json")
+    names = [single] if index is None else sorted(set(read_json(key, index)["weight_map"].values()))
+    return [require_file(key, source, name, advice) for name in names]
 
 
 def read_json(key: str, path: Path) -> dict[str, Any]:

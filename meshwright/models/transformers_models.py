@@ -11,7 +11,8 @@ from torch import nn
 from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.faults import user_fault
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.huggingface import find_file, read_json
+from meshwright.models.hub import fetch_file
+from meshwright.models.huggingface import read_json
 
 _PACKAGE = "transformers."
 _AUTO = f"{_PACKAGE}AutoModelForCausalLM"
@@ -152,7 +153,7 @@ def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(config: ModelConfig) -> dict[str, Any]:
-    path = config.pretrained and find_file("model.pretrained", config.pretrained, "config.json")
+    path = config.pretrained and fetch_file("model.pretrained", config.pretrained, "config.json")
     return read_json("model.pretrained", path) if path else {}
 
 

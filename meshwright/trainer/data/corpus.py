@@ -7,7 +7,7 @@ from rich.console import Console
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
-from meshwright.models.huggingface import find_file
+from meshwright.models.hub import find_file
 from meshwright.trainer.data.cache import TextSource
 from meshwright.trainer.data.files import find_files, kind_of
 from meshwright.trainer.data.records import fields_of

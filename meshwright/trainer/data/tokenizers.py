@@ -11,7 +11,8 @@ import numpy as np
 import tokenizers
 
 from meshwright.conf.errors import ConfigError
-from meshwright.models.huggingface import find_file, read_json
+from meshwright.models.hub import find_file, require_file
+from meshwright.models.huggingface import read_json
 
 _GPT2_END_OF_TEXT = "<|endoftext|>"
 
@@ -83,12 +84,8 @@ class HubTokenizer:
 
     @classmethod
     def load(cls, key: str, source: str) -> "HubTokenizer":
-        path = find_file(key, source, "tokenizer.json")
-        if path is None:
-            raise ConfigError(
-                f"{key}={source} has no tokenizer.json. Set data.tokenizer to bytes, chars, or a Hugging Face name "
-                "or folder that has one."
-            )
+        advice = "Set data.tokenizer to bytes, chars, or a Hugging Face name or folder that has one."
+        path = require_file(key, source, "tokenizer.json", advice)
         try:
             library = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
