@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -88,10 +88,17 @@ def _generate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _version() -> str:
+    try:
+        return version("meshwright")
+    except PackageNotFoundError:
+        return "unknown: this is a checkout that is not installed"
+
+
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"epilog": help_text(), "formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser("meshwright", description="Trains GPT-2 on any dp x mp x pp layout.", **style)
-    parser.add_argument("--version", action="version", version=version("meshwright"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, run, summary in (
         ("train", _train, "train a model"),

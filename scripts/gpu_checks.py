@@ -1,150 +1,97 @@
 #!/usr/bin/env python3
-"""Run every GPU check on one GPU: comparisons on virtual ranks, each pass, and GPT-2 124M's speed.
+"""Runs the GPU checks on one GPU. The checkout need not be installed.
 
-python scripts/gpu_checks.py            # exits 1 if a check fails
-python scripts/gpu_checks.py --rehearse # the same script on a CPU and a tiny model, to try the script itself
+    python scripts/gpu_checks.py                 # as many as fit in nine minutes
+    python scripts/gpu_checks.py --resume        # those that have no result yet
+    python scripts/gpu_checks.py llama: resume:  # those whose names contain one of these words
+    python scripts/gpu_checks.py --rehearse      # on a CPU and with tiny models, to try the script itself
+
+The exit status is 0 if all passed, 1 if one failed, and 3 if time ran out first.
 """
 
 import argparse
-import contextlib
-import statistics
+import importlib.metadata
+import json
+import os
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
-from unittest import mock
+from pathlib import Path
 
-import numpy as np
-import torch
-import torch.nn.functional as F
+CHECKOUT = str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, CHECKOUT)
 
-from meshwright.conf.compose import load_config
-from meshwright.testing import assert_matches_reference, small_job
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.launch import launch
-from meshwright.trainer.runtime.events import StepDone
-from meshwright.trainer.runtime.executor import Executor
+import torch  # noqa: E402
+from gpu_check_list import all_checks  # noqa: E402
+from isolated_checks import run_checks  # noqa: E402
 
-TARGET = 1.1  # times the plain compiled loop
-WARMUP_STEPS = 5
-MESH = "parallel=dp2_mp2_pp2"
-CHANGING = "model.dropout=0.2 optim.warmup_steps=3 train.steps=8"  # a stale batch, rate or mask would show
-COMPARISONS = [
-    *(f"{MESH} parallel.schedule={name} model.n_layer=4" for name in ("1f1b", "gpipe", "interleaved", "zero_bubble")),
-    f"{MESH} model.dropout=0.3 model.n_head=3 model.n_embd=24",
-    *(f"{MESH} passes=none passes.{name}.enabled=true" for name in ("fuse_all_reduce", "fuse_linear_cross_entropy")),
-    *(f"{MESH} passes.{name}.enabled=true" for name in ("sequence_parallel", "recompute", "fuse_qkv")),
-    *(f"{MESH} passes.sharding.stage={stage} passes.overlap_communication.enabled=true" for stage in (1, 2, 3)),
-    *(f"{MESH} passes.amp.dtype={dtype} model.vocab_size=301" for dtype in ("bf16", "fp16")),
-    "parallel.mp=2 passes=fast",
-    "launcher=processes",
-]
-GPU_COMPARISONS = [
-    "run.tf32=true",
-    f"passes.cuda_graph.enabled=true {CHANGING}",
-    f"passes.cuda_graph.enabled=true passes.amp.dtype=fp16 launcher=processes {CHANGING}",
-]
+from meshwright.trainer.launch.host import core_count  # noqa: E402
 
 
-def compare(overrides: list[str]) -> str:
-    verdict = assert_matches_reference(small_job(*overrides))
-    return f"loss off by {verdict.worst('loss'):.1e}, gradient norm by {verdict.worst('grad_norm'):.1e}"
-
-
-def no_host_sync() -> str:
-    replay = Executor._replay
-
-    def guarded(*arguments: object) -> object:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return replay(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    untimed = mock.patch("meshwright.trainer.runtime.loop.is_measured", return_value=False)
-    with untimed, mock.patch.object(Executor, "_replay", guarded):
-        return compare(["device=cuda", "passes.amp.dtype=fp16", *CHANGING.split()])
-
-
-def our_speed(job: Job) -> float:
-    with launch(job) as events:
-        speeds = [event.row["tokens_per_s"] for event in events if isinstance(event, StepDone)]
-    return statistics.median(speeds[WARMUP_STEPS:])
-
-
-def plain_speed(job: Job) -> float:
-    """The same module, batches and optimizer in a `torch.compile` loop."""
-    device, model = job.plan.device, job.model.skeleton()
-    for name, weight in list(model.named_parameters()):
-        torch.utils.swap_tensors(weight, torch.nn.Parameter(job.model.initial_weight(name, weight.shape).to(device)))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=job.config.optim.lr, fused=True)
-
-    @torch.compile
-    def loss_of(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16):
-            return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-
-    speeds = []
-    for step in range(1, job.config.train.steps + 1):
-        started, batch = time.perf_counter(), job.data.training_batch(step)
-        for tokens, targets in zip(*(part.to(device).split(job.plan.micro_batch_size) for part in batch), strict=True):
-            (loss_of(tokens, targets) / job.plan.micro_batches).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        norm.item()
-        speeds.append(batch.tokens.numel() / (time.perf_counter() - started))
-    return statistics.median(speeds[WARMUP_STEPS:])
-
-
-@contextlib.contextmanager
-def speed_job(rehearse: bool) -> Iterator[Job]:
-    size = (
-        "model.n_layer=1 data.seq_len=8 train.steps=7 train.global_batch_size=2 device=cpu"
-        if rehearse
-        else "model=gpt2 data.seq_len=1024 train.steps=25 train.global_batch_size=64 parallel.micro_batch_size=32 "
-        "device=cuda passes.cuda_graph.enabled=true passes.fuse_linear_cross_entropy.chunk_mib=2048"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        np.random.default_rng(0).integers(256, size=2**21).astype(np.uint16).tofile(f"{folder}/tokens.bin")
-        common = [f"data.path={folder}/tokens.bin", "data.val_fraction=0", "passes=fast", "passes.amp.dtype=bf16"]
-        yield prepare(load_config([*common, *size.split()]))
-
-
-def speed(rehearse: bool) -> str:
-    with speed_job(rehearse) as job:
-        ours, plain = our_speed(job), plain_speed(job)
-    report = f"{ours:,.0f} against {plain:,.0f} tokens/s: {ours / plain:.2f}, with a target of {TARGET}"
-    assert rehearse or ours >= TARGET * plain, report
-    return report
-
-
-def main() -> None:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rehearse", action="store_true")
-    rehearse = parser.parse_args().rehearse
-    if not rehearse and not torch.cuda.is_available():
-        parser.error("torch finds no GPU here. Install a CUDA build of torch, or add --rehearse.")
-    device, lines = ("cpu", COMPARISONS) if rehearse else ("cuda", COMPARISONS + GPU_COMPARISONS)
-    checks: dict[str, Callable[[], str]] = {
-        line: partial(compare, [f"device={device}", *line.split()]) for line in lines
-    }
-    if not rehearse:
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        checks["no host synchronisation inside a step"] = no_host_sync
-    checks["bf16 beside a plain torch.compile loop"] = partial(speed, rehearse)
-    failures, started = 0, time.monotonic()
-    for name, check in checks.items():
-        try:
-            print(f"ok      {name}: {check()}", flush=True)
-        except Exception:
-            failures += 1
-            print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
-    print(f"{len(checks) - failures} of {len(checks)} checks passed in {time.monotonic() - started:.0f} s.")
-    sys.exit(bool(failures))
+    add = parser.add_argument
+    add("words", nargs="*", metavar="WORD", help="run only the checks whose names contain one of these")
+    add("--rehearse", action="store_true", help="run on a CPU")
+    add("--list", action="store_true", help="print the checks' names, and run none")
+    add("--results", type=Path, default=Path("gpu_checks.jsonl"), metavar="FILE", help="default: %(default)s")
+    add("--resume", action="store_true", help="keep the results in that file, and skip those checks")
+    add("--minutes", type=float, help="stop after this long (default: 9, and no limit for a rehearsal)")
+    add("--jobs", type=int, default=min(6, core_count() // 2), help="how many untimed checks run at once")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="an override for the jobs of speed:")
+    return parser
+
+
+def environment(rehearse: bool) -> dict[str, str]:
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    return {"device": "cpu" if rehearse else torch.cuda.get_device_name(), **versions}
+
+
+def earlier_results(path: Path, device: str) -> dict[str, bool]:
+    """Whether each check passed on this device. A rehearsal's results do not count for a GPU."""
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {row["check"]: row["passed"] for row in rows if row["device"] == device}
+
+
+def main() -> int:
+    started, commands = time.monotonic(), parser()
+    arguments = commands.parse_args()
+    checks = all_checks(arguments.rehearse, arguments.set)
+    for word in arguments.words:
+        if not any(word in check.name for check in checks):
+            commands.error(f"no check has '{word}' in its name. --list prints the names.")
+    checks = [check for check in checks if any(word in check.name for word in arguments.words or [""])]
+    if arguments.list:
+        print(*(check.name for check in checks), sep="\n")
+        return 0
+    if not arguments.rehearse and not torch.cuda.is_available():
+        commands.error("torch finds no GPU here. Install a CUDA build of torch, or add --rehearse.")
+    try:
+        about = environment(arguments.rehearse)
+        passed = earlier_results(arguments.results, about["device"]) if arguments.resume else {}
+        file = arguments.results.open("a" if arguments.resume else "w")
+    except importlib.metadata.PackageNotFoundError as error:
+        commands.error(f"the checks need {error.name}. Run: pip install {error.name}")
+    except (OSError, ValueError, KeyError) as error:
+        commands.error(f"--results {arguments.results} cannot be used: {error!r}")
+    print(", ".join(f"{name} {value}" for name, value in about.items()), flush=True)
+    # A fork server does not inherit sys.path.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [CHECKOUT, os.environ.get("PYTHONPATH")]))
+    minutes = arguments.minutes or (float("inf") if arguments.rehearse else 9)
+    remaining = [check for check in checks if check.name not in passed]
+    with file:
+        for result in run_checks(remaining, max(1, arguments.jobs), deadline=started + 60 * minutes):
+            passed[result.check] = result.passed
+            print(json.dumps(result._asdict() | about), file=file, flush=True)
+            outcome = "ok" if result.passed else "FAILED"
+            print(f"{outcome:6} {result.seconds:4.0f} s  {result.check}: {result.report}", flush=True)
+    outcomes = [passed.get(check.name) for check in checks]
+    print(f"{outcomes.count(True)} of {len(checks)} checks passed in {time.monotonic() - started:.0f} s.")
+    for check, outcome in zip(checks, outcomes, strict=True):
+        if not outcome:
+            print(f"{'Not run' if outcome is None else 'Failed'}: {check.name}")
+    print(f"The results are in {arguments.results}.{' Go on with --resume.' if None in outcomes else ''}")
+    return 1 if False in outcomes else 3 if None in outcomes else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

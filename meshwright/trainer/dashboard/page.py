@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import importlib.resources
+import importlib.util
 import json
 import string
 from pathlib import Path
@@ -26,6 +27,10 @@ def live_page() -> str:
 
 def write_report(folder: Path) -> Path:
     """Saves every run under the folder as one file that needs no server and no network."""
+    path = folder / "report.html"
+    if importlib.util.find_spec("plotly") is None:  # in a checkout that is not installed; the run itself is whole
+        path.write_text("<!doctype html><p>This report needs plotly. Run: pip install plotly", "utf-8")
+        return path
     catalog = Catalog(folder)
     details = [run.detail() for run in catalog.runs().values()]
     data = json.dumps({"title": catalog.root.name, "runs": details}).replace("<", "\\u003c")
@@ -36,7 +41,6 @@ def write_report(folder: Path) -> Path:
         f'<script id="saved" type="application/json">{data}</script>',
         *(f"<script>{text}</script>" for text in sources),
     ]
-    path = folder / "report.html"
     path.write_text(_page(policy, "\n".join(tags)), "utf-8")
     return path
 

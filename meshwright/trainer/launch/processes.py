@@ -26,6 +26,7 @@ from meshwright.trainer.runtime.events import Event
 from meshwright.trainer.runtime.link import Link
 
 _SETTLE_S = 0.5  # after one rank fails, how long the others have to show an earlier cause
+_EXIT_S = 1.0  # for a rank that has finished to end by itself
 _START_S = 120  # beyond the timeout, for a rank to import the main module
 _BEAT, _FINISHED = "beat", "finished"
 
@@ -51,6 +52,8 @@ def run_processes(job: Job, send_weights: bool, stop: threading.Event) -> Genera
                 writer.close()
                 ranks[reader] = (rank, process)
             yield from _supervise(job, dict(ranks), stop, folder)
+            for _, finished in ranks.values():  # killed now, it would leak the semaphore of Inductor's progress bar
+                finished.join(_EXIT_S)
         finally:
             for _, started in ranks.values():
                 started.kill()

@@ -1,0 +1,178 @@
+"""What gpu_checks.py checks. A check's name begins with its group."""
+
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from gpu_speed import random_tokens, speed
+from isolated_checks import Check
+from torch import Tensor, nn
+
+import meshwright
+from meshwright.testing import assert_matches_reference, small_job
+from meshwright.trainer.checkpoints.model import SavedModel
+from meshwright.trainer.launch import launch
+from meshwright.trainer.planner.forecast import Forecast
+from meshwright.trainer.runtime.device_waits import DeviceWaits, mark_cuda_stream
+from meshwright.trainer.runtime.events import StepDone
+from meshwright.trainer.runtime.executor import Executor
+
+MESH = "parallel=dp2_mp2_pp2"
+BF16, FAST, GRAPH = "passes.amp.dtype=bf16", "passes=fast", "passes.cuda_graph.enabled=true"
+CHANGING = "model.dropout=0.2 optim.warmup_steps=3 train.steps=8"  # a stale batch, rate or mask would show
+
+# Heads of 64, as in real models, since a GPU picks its attention kernel by that width.
+LLAMA = "model=llama_tiny model.args.num_hidden_layers=2 model.args.head_dim=64 data.seq_len=32"  # grouped queries
+MODELS = {
+    "gpt2": "",
+    "gpt2 with wide heads": "model.n_head=2 model.n_embd=128 model.n_positions=64 data.seq_len=64",
+    "llama": LLAMA,
+    "window": f"{LLAMA} model._target_=transformers.MistralForCausalLM model.args.sliding_window=5",
+    "soft cap": f"{LLAMA} model._target_=transformers.Gemma2ForCausalLM model.args.sliding_window=5 "
+    "model.args.attn_logit_softcapping=0.5 model.args.final_logit_softcapping=2.0 model.args.query_pre_attn_scalar=4",
+    "mask": f"model._target_={__name__}.MaskedAttention",
+}
+COMPARISONS = {
+    "gpt2": [
+        *(
+            f"{MESH} parallel.schedule={name} model.n_layer=4"
+            for name in ("1f1b", "gpipe", "interleaved", "zero_bubble")
+        ),
+        f"{MESH} model.dropout=0.3 model.n_head=3 model.n_embd=24",
+        *(
+            f"{MESH} passes=none passes.{name}.enabled=true"
+            for name in ("fuse_all_reduce", "fuse_linear_cross_entropy")
+        ),
+        *(f"{MESH} passes.{name}.enabled=true" for name in ("sequence_parallel", "recompute", "fuse_qkv")),
+        *(f"{MESH} passes.sharding.stage={stage} passes.overlap_communication.enabled=true" for stage in (1, 2, 3)),
+        *(f"{MESH} passes.amp.dtype={dtype} model.vocab_size=301" for dtype in ("bf16", "fp16")),
+        f"parallel.mp=2 {FAST}",
+        "launcher=processes",
+    ],
+    "gpt2 with wide heads": [BF16, f"{BF16} run.deterministic=true"],
+    "llama": [MESH, f"{MESH} {BF16} passes.sharding.stage=3", f"parallel.mp=2 {FAST}", f"{FAST} {BF16}"],
+    "window": ["parallel.mp=2", f"{FAST} {BF16}"],
+    "soft cap": ["parallel.mp=2", f"{FAST} {BF16}"],
+    "mask": ["data.seq_len=32", f"data.seq_len=32 {BF16}", f"data.seq_len=13 {BF16}"],  # kernels want multiples of 8
+}
+GPU_COMPARISONS = {
+    "gpt2": ["run.tf32=true", f"{GRAPH} {CHANGING}", f"{GRAPH} passes.amp.dtype=fp16 launcher=processes {CHANGING}"],
+    "llama": [f"{FAST} {BF16} {GRAPH} train.steps=8"],
+}
+RESUMES = {
+    "gpt2": "model.n_layer=2 model.n_head=2 model.n_positions=1024 model.dropout=0.1 model.attention_dropout=0",
+    "llama": LLAMA,
+}
+
+
+class MaskedAttention(nn.Module):
+    """Attends through a mask of its own, which is neither causal alone nor a window."""
+
+    def __init__(self, vocab_size: int, width: int = 128, heads: int = 2) -> None:
+        super().__init__()
+        self.heads, self.table = heads, nn.Embedding(vocab_size, width)
+        self.q, self.k, self.v = (nn.Linear(width, width) for _ in range(3))
+        self.head = nn.Linear(width, vocab_size)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x, positions = self.table(tokens), torch.arange(tokens.shape[1], device=tokens.device)
+        distance = positions[:, None] - positions
+        q, k, v = (part(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=(distance >= 0) & (distance % 3 != 1))
+        return self.head(x + mixed.transpose(1, 2).flatten(2))
+
+
+def compare(overrides: str) -> str:
+    samples = ["data.val_fraction=0.002"] if BF16 in overrides else []  # one sample's loss is noisier than the limit
+    verdict = assert_matches_reference(small_job(*samples, *overrides.split()))
+    return f"loss off by {verdict.worst('loss'):.1e}, gradient norm by {verdict.worst('grad_norm'):.1e}"
+
+
+def resume(overrides: str) -> str:
+    """A run that goes on from step 4 of 8 must have the unbroken run's bits."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [*random_tokens(folder), *overrides.split(), "train.steps=8", "train.global_batch_size=4"]
+        settings += ["checkpoint.every=4", "run.deterministic=true", "wandb.mode=disabled"]
+        unbroken = meshwright.train(*settings, f"run.dir={folder}/unbroken")
+        start = f"checkpoint.resume={unbroken.folder}/checkpoints/step-000004"
+        runs = unbroken, meshwright.train(*settings, f"run.dir={folder}/resumed", start)
+        rows = [[(row["step"], row["loss"], row["grad_norm"]) for row in run.metrics] for run in runs]
+        assert rows[0] == rows[1] and len(rows[0]) == 8, f"the steps, losses and norms differ: {rows}"
+        weights = [SavedModel.find(run.folder, None, print).weights() for run in runs]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    return f"8 losses and {len(weights[0])} weights are bit-identical"
+
+
+def probes(overrides: str) -> str:
+    """Measures the device afresh, and predicts a step from that."""
+    job = small_job(*overrides.split())
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
+        forecast = Forecast.of(job.config, job.plan, may_launch=True)
+    assert forecast.timing is not None and forecast.time is not None, "the device was not measured"
+    assert forecast.timing.basis in ("measured", "busy") and 0 < forecast.time.seconds < math.inf, forecast.time
+    tflops = {size: peak / 1e12 for size, peak in forecast.timing.machine.peak_flops.items()}
+    report = f"{tflops[2]:.3g} TFLOP/s in 16 bits and {tflops[4]:.3g} in fp32; a step of {forecast.time.seconds:.2g} s"
+    assert job.plan.device == "cpu" or all(0.5 < rate < 10_000 for rate in tflops.values()), f"implausible: {report}"
+    return report
+
+
+def no_host_sync(overrides: str) -> str:
+    replay = Executor._replay
+
+    def guarded(*arguments: object) -> object:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return replay(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    job = small_job("device=cuda", *overrides.split())
+    untimed = mock.patch("meshwright.trainer.runtime.loop.is_measured", return_value=False)
+    with untimed, mock.patch.object(Executor, "_replay", guarded), launch(job) as events:
+        return f"none in {sum(isinstance(event, StepDone) for event in events)} steps"
+
+
+def stream_marks() -> str:
+    """What tells a rank that waits for others from one that is stuck in a kernel."""
+    waits = DeviceWaits(mark_cuda_stream, timeout_s=600)
+    torch.cuda._sleep(2 * 10**9)  # cycles, so about a second
+    waits.mark(wait_begins=True)
+    assert not waits.poll(), "a GPU that is still in a kernel counts as waiting"
+    torch.cuda.synchronize()
+    assert waits.poll() and waits.poll(), "a GPU that has reached a wait does not count as waiting"
+    waits.mark(wait_begins=False)
+    torch.cuda.synchronize()
+    assert waits.poll() and not waits.poll(), "a GPU that has left a wait still counts as waiting"
+    return "they follow the GPU"
+
+
+def all_checks(rehearse: bool, speed_overrides: Sequence[str] = ()) -> list[Check]:
+    device = "device=cpu" if rehearse else "device=cuda"
+    checks = [
+        Check(f"{model}: {line}", partial(compare, f"{device} {MODELS[model]} {line}"))
+        for model, lines in COMPARISONS.items()
+        for line in lines + ([] if rehearse else GPU_COMPARISONS.get(model, []))
+    ]
+    length = "data.seq_len=32" if rehearse else "data.seq_len=1024"  # attention's backward races only on long rows
+    for model, shape in RESUMES.items():
+        for line in (
+            f"{MESH} launcher=threads passes.sharding.stage=1",
+            f"{FAST} {BF16}{'' if rehearse else ' ' + GRAPH}",
+        ):
+            checks.append(Check(f"resume: {model} {line}", partial(resume, f"{device} {shape} {length} {line}")))
+    if not rehearse:
+        checks += [
+            Check("host: synchronisations of gpt2", partial(no_host_sync, f"passes.amp.dtype=fp16 {CHANGING}")),
+            Check("host: synchronisations of llama", partial(no_host_sync, f"{LLAMA} {BF16}")),
+            Check("host: the marks around a wait", stream_marks),
+        ]
+    for line in ("launcher=processes", "launcher=threads parallel.pp=2"):
+        checks.append(Check(f"planner: {line}", partial(probes, f"{device} {line}"), alone=True))
+    for name in ("gpt2_124m", "llama_1b"):
+        checks.append(Check(f"speed: {name}", partial(speed, name, rehearse, speed_overrides), True, limit_s=1200))
+    return checks
