@@ -11,6 +11,7 @@ from meshwright.conf.compose import load_config
 from meshwright.models.source import ModelSource
 from meshwright.strategies.plan import PassRecord, Plan
 from meshwright.trainer.comparison.judge import Judge, run_plan
+from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import Verdict, compare_outcomes
 from meshwright.trainer.job import Job, prepare
 
@@ -34,8 +35,8 @@ def small_job(*overrides: str) -> Job:
 
 
 def assert_matches_reference(job: Job) -> Verdict:
-    """Trains the job and the plain model, and compares every step and the final weights."""
-    verdict = Judge(job).verdict(str(job.plan.mesh), job.plan, run_plan(job))
+    """Trains the job, and holds every step's gradients and updates against the plain model, as `compare` does."""
+    verdict = Judge(job).prove(str(job.plan.mesh), job)
     assert verdict.matches, "; ".join(verdict.faults)
     return verdict
 
@@ -51,14 +52,13 @@ class PassCheck:
 def check_pass(name: str, *overrides: str) -> PassCheck:
     """Trains a small job with and without a pass, and asserts that every step and the final weights agree.
 
-    The mesh is dp=2, mp=2, pp=2 unless the overrides say otherwise. The limits are those of `compare`.
+    The mesh is dp=2, mp=2, pp=2 unless the overrides say otherwise. The run with the pass is checked as by `compare`.
     """
     job = small_job("parallel=dp2_mp2_pp2", f"passes.{name}.enabled=true", *overrides)
     plain = job.recompiled(passes={key: options for key, options in job.config.passes.items() if key != name})
-    actual = run_plan(job)
-    proof = Judge(job).verdict(name, job.plan, actual)
+    proof, actual = check_steps(name, job)
     assert proof.matches, f"against the reference, {'; '.join(proof.faults)}"
-    verdict = compare_outcomes(name, actual, run_plan(plain), job.model, proof.tolerance)
+    verdict = compare_outcomes(name, actual, run_plan(plain), job.model, Judge(job).drift_tolerance(job.plan, actual))
     assert verdict.matches, f"against the run without {name}, {'; '.join(verdict.faults)}"
     (record,) = (record for record in job.plan.history if record.name == name)
     return PassCheck(plain.plan, job.plan, record, verdict)

@@ -127,7 +127,7 @@ def _built_in_groups() -> dict[str, list[str]]:
 
 def load_comparison(overrides: Sequence[str], config_dir: str | Path | None = None) -> tuple[Config, dict[str, Config]]:
     """A comparison's config, and that of each of its strategies. A strategy is a line of further overrides."""
-    overrides = ["train.steps=10", *overrides]  # rounding differences grow, and the tolerances are set for ten steps
+    overrides = ["train.steps=10", *overrides]  # enough to show most faults, and quick
     config = load_config(overrides, config_dir)
     if config.compare.strategies and config.compare.runs:
         raise ConfigError("compare.strategies and compare.runs are both set. Compare either strategies or two runs.")

@@ -46,6 +46,7 @@ class Job:
     staging: Path | None = None  # where ranks write checkpoints; without it they neither save nor stop early
     ranking: Ranking | None = None  # if the planner chose the layout
     notices: tuple[str, ...] = ()
+    inspected: bool = False  # ranks send their gradients and state after every step, and a NaN is not an error
 
     @property
     def first_step(self) -> int:

@@ -9,8 +9,10 @@ from rich.console import Console
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
-from meshwright.trainer.comparison.judge import Judge, run_plan
+from meshwright.trainer.comparison.judge import Judge
+from meshwright.trainer.comparison.limits import FINDINGS
 from meshwright.trainer.comparison.locate import locate
+from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import METRICS, Outcome, Tolerance, Verdict, compare_outcomes
 from meshwright.trainer.job import Job, prepare
 from meshwright.trainer.report.comparison import print_divergence, print_steps, print_verdicts, save_plot
@@ -50,13 +52,13 @@ def compare(config: Config, strategies: Mapping[str, Config], console: Console) 
             if not strategies:
                 status.tracker.log_plan(job.plan.to_json())
             with progress(console, label, config.train.steps) as show:
-                actual = run_plan(job, TrainingLog(job, own, show).add)
+                verdict, actual = check_steps(label, job, TrainingLog(job, own, show).add)
             with progress(console, "reference", config.train.steps) as show:
-                verdict = judge.verdict(label, job.plan, actual, show)
+                verdict = judge.with_drift(verdict, actual, show)
             print_steps(console, verdict)
-            if not verdict.matches and config.compare.locate:
+            if verdict.finding == "mismatch" and config.compare.locate:
                 console.print("The runs differ. Looking for where they part (compare.locate=false skips this) ...\n")
-                verdict = dataclasses.replace(verdict, divergence=locate(job, verdict, judge))
+                verdict = dataclasses.replace(verdict, divergence=locate(job, verdict))
             verdicts.append(verdict)
         _report(verdicts, folder, status, console)
     return verdicts
@@ -101,8 +103,9 @@ def _report(verdicts: Sequence[Verdict], folder: RunFolder, status: Status, cons
     tracker = status.tracker
     for index, verdict in enumerate(verdicts, 1):
         prefix = f"strategy-{index}/" if len(verdicts) > 1 else ""
-        for want, got, difference in zip(verdict.reference, verdict.rows, verdict.differences, strict=True):
-            parts = {"reference/": want, prefix: got, f"{prefix}difference/": difference}
+        drifts = verdict.drift.rows if verdict.drift else [{}] * len(verdict.rows)
+        for want, got, *gaps in zip(verdict.reference, verdict.rows, verdict.differences, drifts, strict=True):
+            parts = {"reference/": want, prefix: got, f"{prefix}difference/": gaps[0], f"{prefix}drift/": gaps[1]}
             values = {part + key: row[key] for part, row in parts.items() for key in METRICS if key in row}
             tracker.log({"step": got["step"], **values})
         tracker.summarise(
@@ -114,5 +117,5 @@ def _report(verdicts: Sequence[Verdict], folder: RunFolder, status: Status, cons
         print_divergence(console, verdict)
     save_plot(plot := folder.path / "comparison.png", verdicts)
     tracker.log_image(plot)
-    status.state = "match" if all(verdict.matches for verdict in verdicts) else "mismatch"
+    status.state = max((verdict.finding for verdict in verdicts), key=FINDINGS.index)
     console.print(f"Plot: {plot}\nReport: {folder.path / 'report.html'}", soft_wrap=True)

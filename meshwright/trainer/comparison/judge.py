@@ -1,13 +1,15 @@
-"""Runs plans and the reference, and holds the one against the other."""
+"""Gives a plan its verdict, and runs the free-running reference that is drawn beside it."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.comparison.reference import Reference
-from meshwright.trainer.comparison.verdict import Outcome, Tolerance, Verdict, compare_outcomes
+from meshwright.trainer.comparison.steps import check_steps
+from meshwright.trainer.comparison.verdict import Drift, Outcome, Tolerance, Verdict, compare_outcomes
 from meshwright.trainer.job import Job
 from meshwright.trainer.launch import launch
 from meshwright.trainer.runtime.events import Emit, FinalWeights, Row, StepDone
@@ -15,9 +17,10 @@ from meshwright.trainer.runtime.gather import whole_weights
 
 OnStep = Callable[[Row], None]
 
-# How far a 16-bit run may stray, in multiples of how far the reference strays under torch's own autocast. The
+# How far a short 16-bit run may drift, in multiples of how far the reference does under torch's own autocast. The
 # worst of a few steps' errors is a rough estimate, while the weights' error averages over the whole model.
 _METRIC_MARGIN, _WEIGHT_MARGIN = 8, 3
+_DRIFT_CEILING = Tolerance(loss=1e-2, grad_norm=1e-1, weights=0.5)
 
 
 def run_plan(job: Job, on_event: Emit = lambda _: None) -> Outcome:
@@ -47,26 +50,40 @@ class Judge:
     def reference(
         self,
         skipped: frozenset[int] = frozenset(),
-        precision: torch.dtype | None = None,
+        autocast: torch.dtype | None = None,
         on_step: OnStep = lambda _: None,
     ) -> Outcome:
-        if (precision, skipped) not in self._references:
-            reference, rows = Reference(self.job, precision), []
+        if (autocast, skipped) not in self._references:
+            reference, rows = Reference(self.job, autocast), []
             for step in range(1, self.job.config.train.steps + 1):
                 rows.append(reference.step(step, skip_update=step in skipped))
                 on_step(rows[-1])
-            self._references[precision, skipped] = Outcome(rows, reference.weights())
-        return self._references[precision, skipped]
+            self._references[autocast, skipped] = Outcome(rows, reference.weights())
+        return self._references[autocast, skipped]
 
-    def verdict(self, label: str, plan: Plan, actual: Outcome, on_step: OnStep = lambda _: None) -> Verdict:
-        skipped = skipped_steps(actual)
-        expected, tolerance = self.reference(skipped, None, on_step), Tolerance()
-        if plan.rounds_like is not None:
-            rounded = self.reference(skipped, plan.rounds_like, on_step)
-            noise = compare_outcomes("", rounded, expected, self.job.model, tolerance)
-            tolerance = Tolerance(
-                loss=max(tolerance.loss, _METRIC_MARGIN * max(noise.worst("loss"), noise.worst("val_loss"))),
-                grad_norm=max(tolerance.grad_norm, _METRIC_MARGIN * noise.worst("grad_norm")),
-                weights=max(tolerance.weights, _WEIGHT_MARGIN * (noise.weight_difference or 0)),
-            )
-        return compare_outcomes(label, actual, expected, self.job.model, tolerance)
+    def prove(self, label: str, job: Job, on_event: Emit = lambda _: None) -> Verdict:
+        """Runs the job, and checks each of its steps."""
+        return self.with_drift(*check_steps(label, job, on_event))
+
+    def with_drift(self, verdict: Verdict, actual: Outcome, on_step: OnStep = lambda _: None) -> Verdict:
+        expected = self.reference(skipped_steps(actual), None, on_step)
+        if len(actual.rows) < len(expected.rows):  # the plan stopped at a NaN
+            expected = Outcome(expected.rows[: len(actual.rows)])
+        return replace(verdict, reference=expected.rows, drift=Drift.between(actual, expected, self.job.model))
+
+    def verdict(self, label: str, plan: Plan, actual: Outcome) -> Verdict:
+        """Judges a short run that has finished already, by its drift alone."""
+        expected = self.reference(skipped_steps(actual))
+        return compare_outcomes(label, actual, expected, self.job.model, self.drift_tolerance(plan, actual))
+
+    def drift_tolerance(self, plan: Plan, actual: Outcome) -> Tolerance:
+        least, most, skipped = Tolerance(), _DRIFT_CEILING, skipped_steps(actual)
+        if plan.rounds_like is None:
+            return least
+        noise = Drift.between(self.reference(skipped, plan.rounds_like), self.reference(skipped), self.job.model)
+        loss = max(noise.worst("loss"), noise.worst("val_loss"))
+        return Tolerance(
+            loss=min(max(least.loss, _METRIC_MARGIN * loss), most.loss),
+            grad_norm=min(max(least.grad_norm, _METRIC_MARGIN * noise.worst("grad_norm")), most.grad_norm),
+            weights=min(max(least.weights, _WEIGHT_MARGIN * (noise.weights or 0)), most.weights),
+        )

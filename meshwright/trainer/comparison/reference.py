@@ -23,23 +23,21 @@ from meshwright.trainer.job import Job
 from meshwright.trainer.learning_rate import learning_rate
 from meshwright.trainer.runtime.events import Row
 
-_FP16_SCALE = 256  # keeps small gradients from underflowing, with room above
+_FP16_SCALE = 256.0  # keeps small gradients from underflowing, with room above
 
 
 class Reference:
-    """Another `precision` measures rounding noise: float64 for the whole model, or 16 bits under autocast."""
+    """With a 16-bit `autocast`, it measures rounding."""
 
-    def __init__(self, job: Job, precision: torch.dtype | None = None) -> None:
+    def __init__(self, job: Job, autocast: torch.dtype | None = None) -> None:
         self.job, self.device = job, torch.device(job.plan.device)
-        self.autocast = None if precision == torch.float64 else precision
+        self.autocast, self.loss_scale = autocast, _FP16_SCALE if autocast == torch.float16 else 1.0
         skeleton = job.model.skeleton()
         filled: dict[int, Any] = {
             id(weight): nn.Parameter(job.model.initial_weight(name, tuple(weight.shape)).clone())
             for name, weight in skeleton.named_parameters()
         }
         self.model = copy.deepcopy(skeleton, filled).to(self.device)
-        if precision == torch.float64:
-            self.model.double()
         optim, weights = job.config.optim, list(self.model.parameters())
         groups = [
             {"params": [weight for weight in weights if weight.dim() >= 2], "weight_decay": optim.weight_decay},
@@ -51,7 +49,7 @@ class Reference:
         row = self.backward(step)
         if not skip_update:
             self.update(row)
-        if self.job.config.train.evaluates(step) and (val_loss := self._evaluate()) is not None:
+        if self.job.config.train.evaluates(step) and (val_loss := self.evaluate()) is not None:
             row["val_loss"] = val_loss
         return row
 
@@ -68,8 +66,12 @@ class Reference:
             for name, module in self.model.named_modules():
                 hooks.enter_context(module.register_forward_hook(functools.partial(keep, name)))
             row = self.backward(step)
+        activations = tensors.keys() - dict(self.model.named_parameters()).keys()
         tensors |= {f"grad:{name}": tensor.grad for name, tensor in tensors.items() if tensor.grad is not None}
         copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        for name in activations if self.loss_scale != 1 else ():
+            if f"grad:{name}" in copies:
+                copies[f"grad:{name}"] = copies[f"grad:{name}"].float() / self.loss_scale
         if not skip_update:
             self.update(row)
         return copies
@@ -80,11 +82,10 @@ class Reference:
         self.optimizer.zero_grad()
         with SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)):
             loss = self._summed_loss(batch) / max(batch.target_count, 1)
-        scale = _FP16_SCALE if self.autocast == torch.float16 else 1
-        (loss * scale).backward()
+        (loss * self.loss_scale).backward()
         for weight in self.model.parameters():  # one that the model never uses still decays
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        gradients = [weight.grad.div_(scale) for weight in self.model.parameters() if weight.grad is not None]
+        gradients = [weight.grad.div_(self.loss_scale) for weight in self.model.parameters() if weight.grad is not None]
         norm = math.hypot(*(torch.linalg.vector_norm(gradient, dtype=torch.float64).item() for gradient in gradients))
         return {
             "step": step,
@@ -100,11 +101,19 @@ class Reference:
             group["lr"] = row["lr"]
         self.optimizer.step()
 
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.model.named_parameters():
+            weight.copy_(weights[name])
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad.cpu() for name, weight in self.model.named_parameters() if weight.grad is not None}
+
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach().cpu() for name, weight in self.model.named_parameters()}
 
     @torch.no_grad()
-    def _evaluate(self) -> float | None:
+    def evaluate(self) -> float | None:
         self.model.eval()
         total, count = 0.0, 0
         for batch in self.job.data.validation_batches(self.job.config.train.global_batch_size):
@@ -115,8 +124,11 @@ class Reference:
     def _summed_loss(self, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
             output = self.model(batch.tokens.to(self.device))
-        # In float32, torch's softmax over a large vocabulary is itself off by more than the tolerance.
         while not isinstance(output, Tensor):
             output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        logits, targets = output.flatten(0, 1).double(), batch.targets.flatten()
-        return F.cross_entropy(logits, targets.to(self.device), ignore_index=IGNORED, reduction="sum")
+        logs, targets = self._log_probabilities(output.flatten(0, 1)), batch.targets.flatten().to(self.device)
+        return F.nll_loss(logs, targets, ignore_index=IGNORED, reduction="none").double().sum()
+
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        """In float32, torch's softmax over a large vocabulary is itself off by more than the tolerance."""
+        return logits.double().log_softmax(-1)

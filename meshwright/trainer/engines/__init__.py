@@ -22,7 +22,7 @@ class Engine(Protocol):
 
     @property
     def state(self) -> Any:
-        """The weights and the optimizer's state. It has `local_weights(transport)`."""
+        """The weights and the optimizer's state. It has `local_weights(transport)` and `inspected_share(row)`."""
 
     def use_transport(self, transport: Transport) -> None: ...
 

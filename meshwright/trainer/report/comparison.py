@@ -1,6 +1,7 @@
 """A comparison as tables and as a plot."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -10,23 +11,29 @@ from meshwright.trainer.report.console import table
 from meshwright.trainer.runtime.events import Row
 
 _TITLES = {"loss": "loss", "grad_norm": "gradient norm"}
-_MOST_ROWS = 50
+_WORDS = {"match": "match", "undecided": "UNDECIDED", "mismatch": "MISMATCH"}
+_MOST_ROWS, _MOST_NAMES = 50, 4
+_SHORT_RUN = 10  # steps, within which correct runs drift less than the limits
 _FLOOR = 1e-10  # where an exact match is drawn, as a log axis has no zero
 
 
 def print_steps(console: Console, verdict: Verdict) -> None:
-    headers = ("step", "reference loss", "loss", "difference", "reference norm", "gradient norm", "difference")
+    """The reference's columns are those of its free run. `difference` is what the verdict rests on."""
+    gaps = ("drift", "difference") if verdict.drift else ("difference",)
+    headers = ("step", "reference loss", "loss", *gaps, "reference norm", "gradient norm", *gaps)
     steps = table(verdict.label, *headers, numeric=len(headers))
 
-    def cells(metric: str, want: Row, got: Row, difference: Row) -> list[str]:
-        if metric not in difference:
-            return ["", "overflow: skipped" if metric in got else "", ""]
-        mark = " !" if difference[metric] > verdict.tolerance.of(metric) else ""
-        return [f"{want[metric]:.7f}", f"{got[metric]:.7f}", f"{difference[metric]:.1e}{mark}"]
+    def cells(metric: str, want: Row, got: Row, drift: Row, difference: Row) -> list[str]:
+        if metric not in drift:
+            return ["", "overflow: skipped" if metric in got else "", *[""] * len(gaps)]
+        mark = " !" if difference.get(metric, 0) > verdict.tolerance.of(metric) else ""
+        judged = f"{difference[metric]:.1e}{mark}" if metric in difference else ""
+        return [f"{want[metric]:.7f}", f"{got[metric]:.7f}", *[f"{drift[metric]:.1e}", judged][-len(gaps) :]]
 
     first_bad = verdict.first_bad_step
     every = -(-len(verdict.rows) // _MOST_ROWS)
-    for index, rows in enumerate(zip(verdict.reference, verdict.rows, verdict.differences, strict=True), 1):
+    drifts = verdict.drift.rows if verdict.drift else verdict.differences
+    for index, rows in enumerate(zip(verdict.reference, verdict.rows, drifts, verdict.differences, strict=True), 1):
         if index % every and index not in (1, len(verdict.rows)) and rows[0]["step"] != first_bad:
             continue
         steps.add_row(str(rows[0]["step"]), *(cell for metric in _TITLES for cell in cells(metric, *rows)))
@@ -34,6 +41,13 @@ def print_steps(console: Console, verdict: Verdict) -> None:
             steps.add_row("validation", *cells("val_loss", *rows))
     console.print()
     console.print(steps)
+    if verdict.drift is not None:
+        weights = "" if verdict.drift.weights is None else f" (final weights: {verdict.drift.weights:.1e})"
+        console.print(
+            f"Drift is the gap between the two free runs{weights}. It is not judged: training magnifies rounding.\n"
+            "A difference is from the reference restarted at the plan's own weights and state.\n",
+            soft_wrap=True,
+        )
 
 
 def print_verdicts(console: Console, verdicts: Sequence[Verdict]) -> None:
@@ -43,24 +57,49 @@ def print_verdicts(console: Console, verdicts: Sequence[Verdict]) -> None:
         "verdict",
         "loss",
         "gradient norm",
-        "final weights",
-        numeric=3,
+        "worst gradient",
+        "worst update",
+        numeric=4,
     )
     for verdict in verdicts:
-        limit, weights = verdict.tolerance, verdict.weight_difference
+        limit = verdict.tolerance
         summary.add_row(
             verdict.label,
-            "match" if verdict.matches else "MISMATCH",
+            _WORDS[verdict.finding],
             f"{max(verdict.worst('loss'), verdict.worst('val_loss')):.1e} ({limit.loss:.1e})",
             f"{verdict.worst('grad_norm'):.1e} ({limit.grad_norm:.1e})",
-            "not compared" if weights is None else f"{weights:.1e} ({limit.weights:.1e})",
+            _worst_cell(verdict, "gradient"),
+            _worst_cell(verdict, "update"),
         )
     console.print(summary)
     for verdict in verdicts:
         if verdict.matches:
             console.print(f"MATCH: {verdict.label} gives the reference's result.", style="bold green", soft_wrap=True)
         else:
-            console.print(f"MISMATCH: {verdict.label}: {'; '.join(verdict.faults)}.", style="bold red", soft_wrap=True)
+            line = f"{_WORDS[verdict.finding]}: {verdict.label}: {'; '.join(verdict.faults)}."
+            console.print(line, style="bold red" if verdict.finding == "mismatch" else "bold yellow", soft_wrap=True)
+        for remark in _remarks(verdict):
+            console.print(remark, soft_wrap=True)
+
+
+def _worst_cell(verdict: Verdict, kind: str) -> str:
+    worst = max((check for check in verdict.checks if check.kind == kind), key=lambda x: x.severity, default=None)
+    return "not compared" if worst is None else f"{worst.difference:.1e} ({worst.limit:.1e})"
+
+
+def _remarks(verdict: Verdict) -> Iterator[str]:
+    if verdict.matches and verdict.worst_tensor is not None:
+        yield f"The worst tensor: {verdict.worst_tensor}."
+    if verdict.matches and (names := verdict.negligible_gradients):
+        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        yield f"Lost in rounding, and held only to stay small: the gradients of {', '.join(names[:_MOST_NAMES])}{more}."
+    if verdict.finding == "undecided":
+        yield "This shows no fault, and proves no match. Compare in fp32, or on a larger batch, or at a lower optim.lr."
+    if verdict.finding == "mismatch" and verdict.drift is None and (verdict.first_bad_step or 0) > _SHORT_RUN:
+        yield (
+            "Finished runs can be judged only by their drift, and this late rounding alone may explain it. "
+            "To decide, give `meshwright compare` the run's overrides."
+        )
 
 
 def print_divergence(console: Console, verdict: Verdict) -> None:
@@ -81,18 +120,18 @@ def save_plot(path: Path, verdicts: Sequence[Verdict]) -> None:
 
     figure = Figure(figsize=(10, 6), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True)
-    reference = verdicts[0].reference
-    steps = [row["step"] for row in reference]
-    marker = "o" if len(steps) <= 50 else ""
+    reference = max((verdict.reference for verdict in verdicts), key=len)
+    marker = "o" if len(reference) <= 50 else ""
     for (curves, gaps), (metric, title) in zip(grid.T, _TITLES.items(), strict=True):
-        curves.plot(steps, [row.get(metric) for row in reference], color="0.8", linewidth=6, label="reference")
+        curves.plot(*_points(reference, metric), color="0.8", linewidth=6, label="reference")
         for index, verdict in enumerate(verdicts):
             style = {"color": f"C{index}", "marker": marker, "markersize": 4, "linewidth": 1.2}
-            label = f"{verdict.label} ({'match' if verdict.matches else 'MISMATCH'})".replace("$", r"\$")
-            curves.plot(steps, [row.get(metric) for row in verdict.rows], label=label, **style)
-            gaps.semilogy(
-                steps, [max(row[metric], _FLOOR) if metric in row else None for row in verdict.differences], **style
-            )
+            label = f"{verdict.label} ({_WORDS[verdict.finding]})".replace("$", r"\$")
+            curves.plot(*_points(verdict.rows, metric), label=label, **style)
+            gaps.semilogy(*_points(verdict.differences, metric, _FLOOR), label="difference (judged)", **style)
+            if verdict.drift is not None:
+                points = _points(verdict.drift.rows, metric, _FLOOR)
+                gaps.semilogy(*points, ":", color=f"C{index}", label="drift of the free runs (not judged)")
         for limit in {verdict.tolerance.of(metric) for verdict in verdicts}:
             gaps.axhline(limit, color="firebrick", linestyle="--", linewidth=1)
             gaps.annotate("limit", (0.01, limit), xycoords=("axes fraction", "data"), color="firebrick", va="bottom")
@@ -104,4 +143,12 @@ def save_plot(path: Path, verdicts: Sequence[Verdict]) -> None:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     grid[0, 0].legend(frameon=False)
+    if verdicts[0].drift is not None:
+        grid[1, 0].legend(handles=grid[1, 0].lines[:2], frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def _points(rows: Sequence[Row], metric: str, floor: float = -math.inf) -> tuple[list[float], list[float]]:
+    """What is missing or not finite leaves a gap."""
+    values = (row.get(metric, math.nan) for row in rows)
+    return [row["step"] for row in rows], [max(x, floor) if math.isfinite(x) else math.nan for x in values]

@@ -45,4 +45,4 @@ def reporting(config: Config, folder: RunFolder, command: str) -> Iterator[Statu
         with contextlib.suppress(OSError):  # a full disk must not hide the run's own error
             folder.write_json("status.json", about | {"state": status.state, "error": error})
             write_report(folder.path)
-        status.tracker.finish(failed=status.state in ("failed", "mismatch"))
+        status.tracker.finish(failed=status.state in ("failed", "mismatch", "undecided"))

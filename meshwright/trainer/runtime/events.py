@@ -23,6 +23,15 @@ class ShardsFetched:
 
 
 @dataclass(frozen=True)
+class StatePart:
+    """Boxes of global tensors, end to end in `values`. A rank's last part of a step has none."""
+
+    step: int
+    places: Sequence[tuple[str, tuple[int, ...], tuple[int, ...]]]  # each box's name, offsets and sizes
+    values: Tensor
+
+
+@dataclass(frozen=True)
 class FinalWeights:
     rank: int
     shards: dict[str, Tensor]
@@ -49,5 +58,5 @@ class StepMeasured:
     ranks: Sequence[RankMeasurement]
 
 
-Event = StepDone | StepMeasured | ShardsFetched | FinalWeights | ShardsWritten
+Event = StepDone | StepMeasured | ShardsFetched | StatePart | FinalWeights | ShardsWritten
 Emit = Callable[[Event], None]

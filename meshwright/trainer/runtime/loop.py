@@ -13,8 +13,9 @@ from meshwright.strategies.ir.mesh import WORLD
 from meshwright.trainer.engines import Engine
 from meshwright.trainer.job import Job
 from meshwright.trainer.runtime.boundary import StepBoundary
-from meshwright.trainer.runtime.events import FinalWeights, ShardsFetched, StepDone, StepMeasured
+from meshwright.trainer.runtime.events import FinalWeights, Row, ShardsFetched, StepDone, StepMeasured
 from meshwright.trainer.runtime.executor import Executor
+from meshwright.trainer.runtime.inspection import state_parts
 from meshwright.trainer.runtime.link import Link
 from meshwright.trainer.runtime.measuring import Recorder, is_measured
 from meshwright.trainer.runtime.read_ahead import read_ahead
@@ -38,14 +39,12 @@ def run_rank(job: Job, transport: Transport, device: torch.device, link: Link) -
                 metrics, fetched = executor.train_step(step, batch)
             row = {"step": step, **metrics, "tokens_per_s": batch.tokens.numel() / (time.perf_counter() - started)}
             may_overflow = "loss_scale" in row  # the scale is then halved, and the step skipped
-            if not math.isfinite(row["loss"] + (0 if may_overflow else row["grad_norm"])):
+            finite = math.isfinite(row["loss"] + (0 if may_overflow else row["grad_norm"]))
+            if not (finite or job.inspected):
                 if boundary is not None:
                     boundary.finish_save()
-                raise RunError(
-                    f"Step {step} has loss {row['loss']:g} and gradient norm {row['grad_norm']:g}, so its update was "
-                    "not applied. Try a lower optim.lr, or more optim.warmup_steps."
-                )
-            if train.evaluates(step):
+                raise diverged(row)
+            if finite and train.evaluates(step):
                 batches = job.data.validation_batches(plan.micro_batch_size * plan.mesh.dp)
                 if (val_loss := executor.evaluate(step, batches)) is not None:
                     row["val_loss"] = val_loss
@@ -55,10 +54,20 @@ def run_rank(job: Job, transport: Transport, device: torch.device, link: Link) -
                 emit(ShardsFetched(step, transport.rank, fetched))
             if transport.rank == 0:
                 emit(StepDone(row))
-            if boundary is not None and not boundary.cross(step):
+            if job.inspected:
+                for part in state_parts(step, executor.state.inspected_share(row)):
+                    emit(part)
+            if not finite or (boundary is not None and not boundary.cross(step)):
                 break
         if link.send_weights:
             emit(FinalWeights(transport.rank, executor.state.local_weights(transport)))
+
+
+def diverged(row: Row) -> RunError:
+    return RunError(
+        f"Step {row['step']} has loss {row['loss']:g} and gradient norm {row['grad_norm']:g}, so its update was "
+        "not applied. Try a lower optim.lr, or more optim.warmup_steps."
+    )
 
 
 def _engine(job: Job, transport: Transport, device: torch.device, link: Link) -> Engine:

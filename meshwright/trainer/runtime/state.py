@@ -1,6 +1,6 @@
 """A rank's flat buffers and its optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,12 @@ from meshwright.strategies import torch_private
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.stage_graph import Bucket
 from meshwright.strategies.kernels.gradients import block_norms
+from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
+from meshwright.trainer.checkpoints.manifest import FIRST_MOMENTS, SECOND_MOMENTS, WEIGHTS
 from meshwright.trainer.job import Job
 from meshwright.trainer.learning_rate import learning_rate
+from meshwright.trainer.runtime.events import Row
+from meshwright.trainer.runtime.inspection import GRADIENTS
 from meshwright.trainer.runtime.transport import Transport
 
 
@@ -34,6 +38,8 @@ class RankState:
             for _ in range(2)
         )
         self.updates = torch.zeros((), device=device)  # Adam's step count, which a skipped step leaves alone
+        # Each update copies its gradients here. The buffers last, so that a captured step fills them too.
+        self._consumed = [torch.zeros_like(flat) for flat in self.first_moments] if job.inspected else []
         if job.start is None:
             for bucket, flat in zip(self.buckets, self.weights, strict=True):
                 self._initialise(job, bucket, flat)
@@ -66,6 +72,20 @@ class RankState:
                 found[slot.parameter.name] = ops.slot(flat, slot.offset, slot.shape).to("cpu", copy=True)
         return found
 
+    def inspected_share(self, row: Row) -> Iterator[Box]:
+        """The last update's gradients, and the state that it left. Every element has one sender."""
+        for index, bucket in enumerate(self.buckets):
+            first, own = bucket.parameters[0], bucket.shard(self.at.dp, self.mesh.dp)
+            if first.stages[-1] == self.at.pp and (first.placements.shards() or self.at.mp == 0):
+                for prefix, flat, split_from in (
+                    (GRADIENTS, self._consumed[index] / row.get("loss_scale", 1), 1),
+                    (WEIGHTS, self.weights[index], 3),
+                    (FIRST_MOMENTS, self.first_moments[index], 1),
+                    (SECOND_MOMENTS, self.second_moments[index], 1),
+                ):
+                    for slot in bucket.slots:
+                        yield from slot_boxes(prefix, slot, self.at, flat, self.held(bucket, split_from), own)
+
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optim, step, self.config.train.steps)
 
@@ -88,6 +108,9 @@ class RankState:
         norm: Tensor,
         loss_scale: Tensor | None,
     ) -> Sequence[Tensor]:
+        for bucket, copy, flat in zip(self.buckets, self._consumed, gradients, strict=False):
+            if bucket.updated_here:
+                copy.copy_(flat)
         optim = self.config.optim
         divisor = ((norm + 1e-6) / optim.grad_clip).clamp(min=1) if optim.grad_clip else torch.ones_like(norm)
         divisor = (divisor if loss_scale is None else divisor * loss_scale).float()

@@ -58,12 +58,17 @@ function showCurves(runs) {
   }
 }
 
-function describeVerdict({ label, matches, weight_difference: weights, tolerance, divergence: where, colour }) {
+function describeVerdict({ label, matches, finding, worst_tensor: worst, drift, weight_difference: weights, tolerance, divergence: where, colour }) {
   const facts = [];
-  if (typeof weights === "number") facts.push(`final weights differ by ${formats.tiny(weights)} (limit ${formats.tiny(tolerance.weights)})`);
+  if (worst) {
+    const size = typeof worst.difference === "number" ? `differs by ${formats.tiny(worst.difference)} (limit ${formats.tiny(worst.limit)})` : "is not finite";
+    facts.push(`the worst tensor is the ${worst.kind} of ${worst.tensor}, which ${size}`);
+  }
+  if (typeof drift?.weights === "number") facts.push(`running freely, the final weights drift by ${formats.tiny(drift.weights)}`);
+  if (!drift && typeof weights === "number") facts.push(`final weights differ by ${formats.tiny(weights)} (limit ${formats.tiny(tolerance.weights)})`);
   if (where?.tensor) facts.push(`first parts at step ${where.step}, in ${where.tensor}`);
   if (where?.cause) facts.push(`caused by the pass ${where.cause}`);
-  return element("p", {}, swatch(colour), label, " ", pill(matches ? "match" : "mismatch"), " ", hint(facts.join("; ")));
+  return element("p", {}, swatch(colour), label, " ", pill(finding ?? (matches ? "match" : "mismatch")), " ", hint(facts.join("; ")));
 }
 
 function showComparisons(runs) {

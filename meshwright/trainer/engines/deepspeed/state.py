@@ -13,6 +13,8 @@ from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
 from meshwright.trainer.checkpoints.manifest import FIRST_MOMENTS, LOSS_SCALE, SECOND_MOMENTS, UPDATES, WEIGHTS
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.job import Job
+from meshwright.trainer.runtime.events import Row
+from meshwright.trainer.runtime.inspection import GRADIENTS
 from meshwright.trainer.runtime.transport import Transport
 
 _MOMENTS = {FIRST_MOMENTS: "exp_avg", SECOND_MOMENTS: "exp_avg_sq"}
@@ -59,6 +61,15 @@ class DeepSpeedState:
             reader.fill(boxes)
         for master in masters:
             self._adam[master]["step"] = updates[0].to(master.device, copy=True)
+        self._clip, self._consumed = job.config.optim.grad_clip, dict[Tensor, Tensor]()
+        if job.inspected:  # the last hook, so it sees what the others leave
+            engine.basic_optimizer.register_step_pre_hook(self._keep_gradients)
+
+    def _keep_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """ZeRO steps one group at a time, and frees its gradients at once."""
+        for master in (master for group in optimizer.param_groups for master in group["params"]):
+            if master.grad is not None:
+                self._consumed[master] = master.grad.to("cpu", copy=True)
 
     def _find(self, parameter: Parameter, weight: Any) -> _Part:
         shape, dp, zero = parameter.placements.local_shape(parameter.shape, self._at), self._at.dp, self._zero
@@ -80,11 +91,28 @@ class DeepSpeedState:
         """What this rank writes of a checkpoint. Every element has one writer."""
         if not any(self._at):
             yield from self._counters(max(self._adam[part.master]["step"] for part in self._parts).view(1))
+        for part in self._own_parts():
+            for prefix in (WEIGHTS, *_MOMENTS):
+                yield from self._boxes(prefix, part, part.own)
+
+    def inspected_share(self, row: Row) -> Iterator[Box]:
+        """The last update's gradients, and the state that it left. Every element has one sender."""
+        consumed, self._consumed = self._consumed, {}
+        if self._stage and self._clip:  # ZeRO had clipped them
+            for gradient in consumed.values():
+                gradient *= max(1, (row["grad_norm"] + 1e-6) / self._clip)
+        for part in self._own_parts():
+            if part.master in consumed:
+                flat = consumed[part.master].reshape(-1)[part.start :]
+                yield from slot_boxes(GRADIENTS, part.slot, self._at, flat, part.held, part.own)
+            for prefix in (WEIGHTS, *_MOMENTS):
+                yield from self._boxes(prefix, part, part.own)
+
+    def _own_parts(self) -> Iterator[_Part]:
         for part in self._parts:
             parameter = part.slot.parameter
             if parameter.stages[0] == self._at.pp and (parameter.placements.shards() or self._at.mp == 0):
-                for prefix in (WEIGHTS, *_MOMENTS):
-                    yield from self._boxes(prefix, part, part.own)
+                yield part
 
     def local_weights(self, transport: Transport) -> dict[str, Tensor]:
         """A copy of this rank's mp shard of each parameter. Every rank must call it."""
