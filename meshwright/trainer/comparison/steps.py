@@ -1,7 +1,8 @@
 """Checks every step of a plan while it runs, each from the state that the plan itself had reached."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -17,13 +18,15 @@ from meshwright.trainer.runtime.events import Emit, FinalWeights, Row
 from meshwright.trainer.runtime.gather import whole_weights
 from meshwright.trainer.runtime.inspection import InspectedStep, StepCollector, TrainingState
 
+_SMALL_STEP = 10**10  # parameters times tokens
+
 
 def check_steps(
     label: str, job: Job, on_event: Emit = lambda _: None, last_step: int | None = None
 ) -> tuple[Verdict, Outcome]:
     """The verdict has no free-running reference yet. Memory holds two steps' state, however long the run."""
     checker, collector, shards = _StepChecker(job), StepCollector(job.plan), {}
-    with launch(replace(job, inspected=True), send_weights=True) as events:
+    with _leaving_cores_to_ranks(job), launch(replace(job, inspected=True), send_weights=True) as events:
         for event in events:
             on_event(event)
             if isinstance(event, FinalWeights):
@@ -33,6 +36,18 @@ def check_steps(
                 if step.row["step"] == last_step:
                     return checker.result(label, [])
     return checker.result(label, whole_weights(job.plan, shards)[1])
+
+
+@contextlib.contextmanager
+def _leaving_cores_to_ranks(job: Job) -> Iterator[None]:
+    """A small step is checked while the ranks run the next. More threads would only spin, waiting for their cores."""
+    threads, config = torch.get_num_threads(), job.config
+    if job.plan.parameter_count * config.train.global_batch_size * (config.data.seq_len or 1) < _SMALL_STEP:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _StepChecker:

@@ -32,21 +32,20 @@ class UpdateChecker:
         limit, total = self._optim.grad_clip, norm(step.gradients.values())
         clip = min(1.0, limit / (total + 1e-6)) if limit else 1.0
         for name, gradient in step.gradients.items():
-            squares = torch.zeros(4, len(_KINDS), dtype=torch.float64)
+            squares = torch.zeros(3, len(_KINDS), dtype=torch.float64)
             tensors = (gradient, *before.of(name), *step.after.of(name))
             for block in zip(*(tensor.reshape(-1).split(_BLOCK) for tensor in tensors), strict=True):
-                start, actual = torch.stack(block[1:4]).double(), torch.stack(block[4:])
+                start, actual = torch.stack(block[1:4]).double(), torch.stack(block[4:]).double()
                 exact = start.clone()
                 if applied:
                     self._adamw_(exact, block[0].double() * clip, number, decays=gradient.dim() >= 2)
-                parts = (actual - exact, exact.to(gradient.dtype) - exact, exact, exact - start)
+                parts = (actual.sub_(exact), exact, start.sub_(exact))
                 squares += torch.stack([torch.linalg.vector_norm(part, dim=1) for part in parts]).square()
             digits = torch.finfo(gradient.dtype)
-            for kind, (error, rounding, value, change) in zip(_KINDS, squares.sqrt().t().tolist(), strict=True):
-                # A few elements may round well by luck, and a moment may underflow.
-                rounding = max(rounding, digits.eps / 4 * value + digits.tiny * math.sqrt(gradient.numel()))
+            for kind, (error, value, change) in zip(_KINDS, squares.sqrt().t().tolist(), strict=True):
+                # What storing this tensor costs, by rounding and by underflow. No correct optimizer could avoid it.
+                rounding = digits.eps / 4 * value + digits.tiny * math.sqrt(gradient.numel())
                 size = change if kind == "update" else max(value, change)
-                # The rounding here is that of storing the result, which no correct optimizer could avoid.
                 yield _LIMITS.check(Quantity(kind, name), number, error, rounding, size, small=math.inf)
         self._updates += applied
 

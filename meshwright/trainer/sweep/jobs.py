@@ -18,7 +18,7 @@ from pathlib import Path
 from meshwright.conf.compose import text_override
 
 _RECORD = "job.json"
-_DONE = ("finished", "planned", "match", "mismatch")  # running these again would give the same
+_DONE = ("finished", "planned", "match", "mismatch", "undecided")  # running these again would give the same
 _SUCCESS = {"train": "finished", "plan": "planned", "compare": "match"}
 
 
@@ -108,8 +108,9 @@ class Sweep:
             return _SUCCESS[self.command], None
         if status < 0:
             return "failed", f"Killed by {signal.Signals(-status).name}."
-        if status == 1 and (folder / "comparison.json").exists():
-            return "mismatch", None
+        if status == 1 and (path := folder / "comparison.json").exists():
+            findings = {run.get("finding", "mismatch") for run in json.loads(path.read_bytes())["runs"]}
+            return "mismatch" if "mismatch" in findings else "undecided", None
         lines = errors.strip().splitlines() or [f"Exited with status {status}."]
         message = next(
             (line.removeprefix("meshwright: ") for line in lines if line.startswith("meshwright: ")), lines[-1]
