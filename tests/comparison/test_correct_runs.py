@@ -82,6 +82,11 @@ def test_rounding_that_is_too_large_is_undecided_and_no_match(capsys):
     assert json.loads(Path("run/status.json").read_text())["state"] == "undecided"
 
 
+def test_fp16_gradients_that_underflow_are_undecided_though_autocast_loses_them_too():
+    verdict = compare([*SMALL_RUN, "passes.amp.dtype=fp16", "passes.amp.initial_scale=1e-6"])
+    assert (verdict.finding, verdict.matches) == ("undecided", False)
+
+
 @pytest.mark.parametrize(
     ("error", "rounding", "size", "finding"),
     [

@@ -1,6 +1,7 @@
 """Holds a step's losses and each parameter's gradient against the reference, restarted from the plan's weights."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 import torch
@@ -26,6 +27,8 @@ _LIMITS = {
 }
 # One draw of rounding is a rough measure, so more follow while some quantity is beyond this share of its limit.
 _MOST_DRAWS, _CLEAR_SHARE = 17, 0.75
+_DRAWS_BEFORE_UNDECIDED = 65
+_RUINED_SHARE = 0.25  # of its size; a gradient that is further than this from the reference's is ruined
 _SMALL_SHARE = 0.1  # a gradient is small if its elements are under this share of the whole model's, on average
 _MEMORY = 0.9  # of the running mean of each gradient's size
 _OVERFLOW_MARGIN = 32  # fp16 may overflow at a scale this many times below one at which the reference does
@@ -38,6 +41,8 @@ class GradientChecker:
         self._job, self._exact, self._rounded = job, Reference(job), RoundedReference(job)
         self._gradient_limits, self._loss_limits = _LIMITS[precision_of(job.plan)]
         self._usual_sizes: dict[Quantity, float] = {}
+        self._ruined_steps: Counter[Quantity] = Counter()
+        self._all_matched = True
 
     def initial_weights(self) -> dict[str, Tensor]:
         return {name: weight.clone() for name, weight in self._exact.weights().items()}
@@ -98,13 +103,17 @@ class GradientChecker:
         draw: Callable[[int], Values],
         settled: Collection[Quantity],
     ) -> list[Check]:
-        """Every draw is a correct result too, so a gradient's error is its distance from the nearest.
+        """A draw is a correct result too, so a gradient's error is its distance from the nearest.
 
-        A metric's is taken so only if it would fail otherwise.
+        A metric's is taken so only if it would fail otherwise. What rounding has ruined at most steps so far gets no
+        such help: agreeing with draws that are just as ruined would prove nothing.
         """
         sizes = {quantity: distance(value, 0.0) for quantity, value in expected.items()}
         errors = {quantity: distance(actual[quantity], value) for quantity, value in expected.items()}
         nearest, rounding = dict(errors), dict.fromkeys(expected, 0.0)
+        far = [each for each in expected if errors[each] > _RUINED_SHARE * max(sizes[each], small.get(each, 0))]
+        self._ruined_steps.update(far)
+        ruined = {quantity for quantity in far if 2 * self._ruined_steps[quantity] > step}
 
         def check(quantity: Quantity, error: float) -> Check:
             is_loss = quantity in (LOSS, VAL_LOSS)
@@ -114,19 +123,27 @@ class GradientChecker:
             return limits.check(quantity, step, error, noise, sizes[quantity], below)
 
         checks: dict[Quantity, Check] = {}
-        for index in range(_MOST_DRAWS):
+        for index in range(_DRAWS_BEFORE_UNDECIDED):
             drawn = draw(index)
             for quantity, value in expected.items():
                 if math.isfinite(moved := distance(drawn[quantity], value)):
                     rounding[quantity] = max(rounding[quantity], moved)
+                if math.isfinite(moved) and quantity not in ruined:
                     nearest[quantity] = min(nearest[quantity], distance(actual[quantity], drawn[quantity]))
                 checks[quantity] = check(quantity, nearest[quantity] if quantity.tensor else errors[quantity])
-                if index == _MOST_DRAWS - 1 and checks[quantity].finding != "match":
+                if index >= _MOST_DRAWS - 1 and checks[quantity].finding != "match":
                     checks[quantity] = check(quantity, nearest[quantity])
             del drawn  # or the next backward would run beside these gradients
-            if not any(_CLEAR_SHARE < checks[each].share_of_limit < math.inf for each in checks if each not in settled):
+            if not self._worth_another_draw(index + 1, [checks[each] for each in checks if each not in settled]):
                 break
+        self._all_matched &= all(each.finding == "match" for each in checks.values())
         return list(checks.values())
+
+    def _worth_another_draw(self, draws: int, checks: list[Check]) -> bool:
+        """A step that alone would leave the run undecided gets the most."""
+        if draws < _MOST_DRAWS:
+            return any(_CLEAR_SHARE < check.share_of_limit < math.inf for check in checks)
+        return self._all_matched and {check.finding for check in checks} - {"match"} == {"undecided"}
 
 
 def _values(row: Row, gradients: Mapping[str, Tensor]) -> Values:

@@ -80,7 +80,8 @@ class Limits:
 
 
 def norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() for tensor in tensors))
+    reals = (tensor.abs() if tensor.is_complex() else tensor for tensor in tensors)
+    return math.hypot(*(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() for tensor in reals))
 
 
 def distance(a: Tensor | float, b: Tensor | float) -> float:

@@ -24,6 +24,10 @@ def whole_weights(plan: Plan, by_rank: Mapping[int, Mapping[str, Tensor]]) -> tu
         shards = {rank: held[name] for rank, held in by_rank.items() if name in held}
         weights[name] = whole = assemble(shards, parameter.shape, parameter.placements, plan.mesh)
         regions = {rank: parameter.placements.region(parameter.shape, plan.mesh.coordinate(rank)) for rank in shards}
-        if not all(torch.equal(whole[regions[rank]], shard) for rank, shard in shards.items()):
+        if not all(_same(whole[regions[rank]], shard) for rank, shard in shards.items()):
             diverged.append(name)
     return weights, diverged
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
