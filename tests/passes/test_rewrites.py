@@ -48,8 +48,9 @@ def test_sharding_2_and_3_keep_no_whole_gradient(stage):
 def test_sharding_3_gathers_each_layer_twice_and_saves_no_weight(others):
     plain = small_job(*layout(dp=2), *others).plan
     plan = small_job(*layout(dp=2), *others, "passes.sharding.stage=3").plan
-    assert op_counts(plan, "forward")["all_gather(dp)"] == 2 + 3  # the layers, both embeddings and the last norm
-    assert op_counts(plan, "backward")["all_gather(dp)"] == 2 + 2  # the layers, the head and the last norm
+    layers = 2 * (2 if others else 1)  # under amp, a layer's matrices travel in 16 bits and its norms in 32
+    assert op_counts(plan, "forward")["all_gather(dp)"] == layers + 3  # both embeddings and the last norm
+    assert op_counts(plan, "backward")["all_gather(dp)"] == layers + 2  # the head and the last norm
     assert plan.variant(0).programs["forward", 0].saved == plain.variant(0).programs["forward", 0].saved
     assert op_counts(plan, "lr")["cast"] == op_counts(plan, "lr")["cat"] == 0
     assert sum(plan.to_json()["parameters_per_rank"]) == plan.parameter_count

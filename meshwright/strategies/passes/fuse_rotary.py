@@ -31,7 +31,9 @@ class FuseRotary(FormulaPass):
 
 
 def _is_table(table: Any, x: fx.Node) -> bool:
-    shape, whole = value(table).shape if isinstance(table, fx.Node) else (), value(x).shape
+    if not isinstance(table, fx.Node):
+        return False
+    shape, whole = value(table).shape, value(x).shape
     fits = len(shape) == len(whole) == 4 and all(size in (1, each) for size, each in zip(shape, whole, strict=True))
     return fits and shape[-1] == whole[-1]
 

@@ -6,9 +6,10 @@ part of the compiler and no fused op, which is what makes a match a proof.
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -124,11 +125,22 @@ class Reference:
     def _summed_loss(self, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
             output = self.model(batch.tokens.to(self.device))
-        while not isinstance(output, Tensor):
-            output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        logs, targets = self._log_probabilities(output.flatten(0, 1)), batch.targets.flatten().to(self.device)
+        logits = next(tensor for tensor in _tensors(output) if tensor.dim() > 1)  # a loss of the model's may come first
+        logs, targets = self._log_probabilities(logits.flatten(0, 1)), batch.targets.flatten().to(self.device)
         return F.nll_loss(logs, targets, ignore_index=IGNORED, reduction="none").double().sum()
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         """In float32, torch's softmax over a large vocabulary is itself off by more than the tolerance."""
         return logits.double().log_softmax(-1)
+
+
+def _tensors(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping):
+        yield from _tensors(tuple(output.values()))
+    elif dataclasses.is_dataclass(output):
+        yield from _tensors(vars(output))
+    elif isinstance(output, tuple | list):
+        for part in output:
+            yield from _tensors(part)
