@@ -51,7 +51,11 @@ def test_every_setting_is_mapped_passed_through_or_reported():
     assert (config.train.global_batch_size, config.parallel.micro_batch_size) == (24, 4)
     assert (optim.lr, optim.betas, optim.eps, optim.weight_decay) == (3e-4, (0.8, 0.9), 1e-8, 0.2)
     assert (optim.grad_clip, optim.schedule, passes["sharding"].stage) == (0.7, "constant", 3)
-    assert passes["amp"].model_dump() == {"dtype": "fp16", "initial_scale": 1024, "growth_interval": 50}
+    assert passes["amp"].model_dump(exclude_defaults=True) == {
+        "dtype": "fp16",
+        "initial_scale": 1024,
+        "growth_interval": 50,
+    }
     assert config.deepspeed.offloaded == ["offload_optimizer"]
     zero = {"offload_optimizer": {"pin_memory": False}, "reduce_bucket_size": 3_000_000}
     assert config.deepspeed.options == {"zero_optimization": zero}
