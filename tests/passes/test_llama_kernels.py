@@ -111,8 +111,8 @@ def test_each_pass_finds_every_layers_formula(name, op, count, gone):
 def test_a_fast_llama_layer_is_four_products_and_native_kernels():
     job = small_job(*SMALL, "passes=fast", "passes.fuse_all_reduce.bucket_mib=0.001", *layout(dp=2))
     forward, backward = (op_counts(job.plan, role) for role in ("forward", "backward"))
-    assert (forward["linear"], forward["causal_attention"], forward["native_rotary"]) == (8, 2, 4)
-    assert (backward["add_weight_gradient_"], backward["cat"], op_counts(job.plan, "lr")["cat"]) == (9, 2, 0)
+    assert (forward["native_linear"], forward["causal_attention"], forward["native_rotary"]) == (8, 2, 4)
+    assert (backward["add_native_weight_gradient_"], backward["cat"], op_counts(job.plan, "lr")["cat"]) == (9, 2, 0)
     assert not {"mul", "expand", "additive_mask"} & set(forward)
     assert_matches_reference(job)
 

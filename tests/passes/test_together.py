@@ -20,6 +20,7 @@ OPTIONS = [
     ["passes.update_tied_once.enabled=true"],
     ["passes.causal_attention.enabled=true"],
     ["passes.native_cross_entropy.enabled=true"],
+    ["passes.native_products.enabled=true"],
     ["passes.fuse_elementwise_add_act.enabled=true"],
 ]
 EVERYTHING = [choices[0] for choices in OPTIONS]

@@ -8,7 +8,7 @@ fuse_rotary: {enabled: true}
 fuse_gated_mlp: {enabled: true}
 causal_attention: {enabled: true}
 native_cross_entropy: {enabled: true}
-wide_linear: {enabled: true}
+native_products: {enabled: true}
 update_tied_once: {enabled: true}
 overlap_communication: {enabled: true}
 inductor: {enabled: true}

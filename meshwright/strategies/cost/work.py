@@ -123,9 +123,10 @@ def _allocate(args: Sequence[Any], result: Any) -> Work:
 
 # A kernel function that is not named here costs what the ATen ops cost that it calls on meta tensors.
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("mm", "bmm"), product(0)),
+    **dict.fromkeys(("mm", "bmm", "native_linear", "native_matmul"), product(0)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), product(1)),
-    "add_low_weight_gradient_": _add_product,
+    **dict.fromkeys(("add_low_weight_gradient_", "add_native_weight_gradient_"), _add_product),
+    "native_weight_gradient": lambda args, result: _add_product([result, *args], None),
     "cpu_attention": attention(False, key_block=_CPU_KEY_BLOCK),
     "cpu_attention_backward": attention(True, key_block=_CPU_KEY_BLOCK),
     **{f"{kind}_attention": attention(False) for kind in ("flash", "cudnn", "efficient", "blocked")},

@@ -11,6 +11,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
 from meshwright.strategies.ir.stage_graph import Gpu, StageGraph
 from meshwright.strategies.kernels import gradients, loss, shards
+from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
 from meshwright.strategies.kernels.wide_linear import wide_linear
@@ -18,6 +19,7 @@ from meshwright.strategies.torch_private import aten
 
 _ADDS_ITSELF: dict[Any, Any] = {
     gradients.weight_gradient: gradients.add_weight_gradient_,
+    product.native_weight_gradient: product.add_native_weight_gradient_,
     gradients.embedding_gradient: gradients.add_embedding_gradient_,
 }
 _OVERWRITES_FIRST: dict[Any, Any] = {
@@ -30,6 +32,7 @@ _FRESH = {
     *(aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.add_.Tensor, aten.stack.default),
     *(aten.native_layer_norm_backward.default, shards.zero_rows, ops.collect, ops.wait),
     *(loss.local_softmax, loss.local_softmax_, ops.adamw, wide_linear, native_rms_norm_backward),
+    *(product.native_linear, product.native_matmul),
 }
 
 

@@ -13,6 +13,7 @@ from meshwright.strategies.passes import (  # noqa: F401
     fuse_rotary,
     inductor,
     native_cross_entropy,
+    native_products,
     overlap_communication,
     recompute,
     sequence_parallel,

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from meshwright.strategies.kernels.cache import cached_build, compiler
 
+_INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f"]}
+
 
 def run(source: str, function: str, tensors: Sequence[Tensor], integers: Sequence[int], *reals: float) -> None:
     """The function gets a struct of the addresses, the integers and the doubles, and then the thread count.
@@ -33,7 +35,7 @@ def rows_and_columns(x: Tensor) -> tuple[int, int]:
 def _library(name: str) -> ctypes.CDLL:
     source, header = Path(__file__).with_name(f"{name}.cpp"), Path(__file__).with_name("vectors.h")
     flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
-    flags += ["-mavx2", "-mfma"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
+    flags += _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
 
     def build(path: Path) -> None:
         subprocess.run([compiler(), *flags, str(source), "-o", str(path)], check=True)

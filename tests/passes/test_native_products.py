@@ -1,0 +1,72 @@
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support import layout, op_counts
+
+from meshwright.strategies.kernels.cpu import library, product
+from meshwright.testing import check_pass
+
+SIDES = st.integers(1, 20) | st.integers(60, 200)
+VIEWS = {
+    "dense": lambda rows, columns: torch.randn(rows, columns),
+    "transposed": lambda rows, columns: torch.randn(columns, rows).t(),
+    "part": lambda rows, columns: torch.randn(rows, columns + 3)[:, 1:-2],
+    "sparse": lambda rows, columns: torch.randn(rows, 2 * columns)[:, ::2],
+    "one row": lambda rows, columns: torch.randn(columns).expand(rows, columns),
+    "one column": lambda rows, columns: torch.randn(rows, 1).expand(rows, columns),
+}
+
+
+@pytest.fixture(params=["AVX512", "AVX2", "DEFAULT"], scope="module")
+def instructions(request):
+    """The size of a tile follows them."""
+    best = torch.backends.cpu.get_cpu_capability()
+    if request.param not in (best, "DEFAULT", "AVX2" if best == "AVX512" else None):
+        pytest.skip(f"this processor has no {request.param}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(library._INSTRUCTIONS, best, library._INSTRUCTIONS.get(request.param, []))
+        library._library.cache_clear()
+        yield
+    library._library.cache_clear()
+
+
+def on_threads(count, call):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return call()
+    finally:
+        torch.set_num_threads(before)
+
+
+@settings(max_examples=40)
+@given(SIDES, SIDES, SIDES, st.lists(st.sampled_from(list(VIEWS)), min_size=3, max_size=3))
+@example(401, 790, 1100, ["dense"] * 3)  # several blocks each way
+def test_the_three_products_on_any_shapes_strides_and_threads(instructions, rows, inputs, outputs, views):
+    torch.manual_seed(0)
+    shapes = (rows, inputs), (outputs, inputs), (rows, outputs)
+    x, weight, gradient = (VIEWS[view](*shape) for view, shape in zip(views, shapes, strict=True))
+    bias, start = torch.randn(outputs), torch.randn(outputs, inputs)
+
+    def products():
+        product.add_native_weight_gradient_(total := start.clone(), gradient, x)
+        found = product.native_linear(x[None], weight, bias)[0], product.native_matmul(gradient, weight)
+        return *found, product.native_weight_gradient(gradient, x), total
+
+    of_weight = gradient.double().t() @ x.double()
+    exact = x.double() @ weight.double().t() + bias, gradient.double() @ weight.double(), of_weight, start + of_weight
+    for one, three, wanted in zip(on_threads(1, products), on_threads(3, products), exact, strict=True):
+        assert torch.equal(one, three)
+        torch.testing.assert_close(one.double(), wanted, rtol=0, atol=1e-5 * (1 + wanted.abs().max()))
+
+
+def test_every_linear_layer_and_its_gradients_are_bound():
+    check = check_pass("native_products", *layout(dp=2, mp=2), "model.vocab_size=301", "passes.recompute.mode=full")
+    counts = op_counts(check.plan, "forward", "backward")
+    assert counts["native_matmul"] == counts["add_native_weight_gradient_"] == 2 * 6 + 1
+    assert not {"linear", "matmul", "add_weight_gradient_"} & set(counts)
+
+
+def test_16_bits_stay_with_torch():
+    assert check_pass("native_products", "parallel=single", "passes.amp.dtype=bf16").record.changes == {}
