@@ -3,7 +3,7 @@
 
     python scripts/planner_figures.py                    # scale, memory, time, and auto on tiny and mini
     python scripts/planner_figures.py auto --workloads 124m
-    python scripts/planner_figures.py published
+    python scripts/planner_figures.py published traffic length
 
 `time`, `auto` and `scale` need an idle machine. Every run measures the machine afresh, in a cache of its own.
 """
@@ -17,13 +17,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
 from benchmark import WARMUP_STEPS, WORKLOADS, summary
 from peak_memory import live_bytes
 
+from meshwright import compile_plan
 from meshwright.conf.compose import load_config
+from meshwright.strategies.cost.prediction import PlanCosts
+from meshwright.strategies.cost.programs import Run
 from meshwright.trainer.job import Job, prepare
 from meshwright.trainer.launch import launch
 from meshwright.trainer.planner.forecast import Forecast
@@ -35,6 +39,13 @@ DP, MP, PP = "parallel.dp=2", "parallel.mp=2", "parallel.pp=2"
 SMALL = "model.n_layer=4 model.n_embd=256 data.seq_len=128 train.global_batch_size=8 parallel.micro_batch_size=2"
 WORDY = f"{SMALL} model.n_layer=2 model.vocab_size=16384 train.global_batch_size=4 parallel.micro_batch_size=1"
 LLAMA = "model=llama_tiny data.seq_len=128 train.global_batch_size=8 parallel.micro_batch_size=2"
+H100 = "cluster=h100 passes.amp.dtype=bf16 data.val_fraction=0"
+GPT2_124M = "model=gpt2 model.vocab_size=50257 data.seq_len=1024 parallel.micro_batch_size=16"
+LLAMA_8B = (
+    "model=llama_tiny model.args.hidden_size=4096 model.args.num_hidden_layers=32 model.args.num_attention_heads=32 "
+    "model.args.num_key_value_heads=8 model.args.intermediate_size=14336 model.args.vocab_size=128256 "
+    "model.args.max_position_embeddings=131072 train.global_batch_size=1"
+)
 CONFIGS = [
     *(("tiny", layout) for layout in ("", DP, MP, PP, f"{DP} passes.sharding.stage=3")),
     *(("small", layout) for layout in (DP, MP, f"{MP} passes.sequence_parallel.enabled=true", "model.dropout=0.1")),
@@ -184,6 +195,25 @@ def published(_: argparse.Namespace) -> None:
     summarise(errors)
 
 
+def traffic(_: argparse.Namespace) -> None:
+    print("GB that GPT-2 124M moves outside its products and attention, in bf16 at 16 x 1,024 on an H100")
+    for passes in ("passes=default", "passes=fast", "passes=fast passes.amp.residual=16bit"):
+        costs = PlanCosts.of(compile_plan(*f"{H100} {GPT2_124M} {passes}".split())).ranks[0][0]
+        moved = Counter()
+        for (role, _), program in costs.programs.items():
+            runs = (step for step in program.steps if isinstance(step, Run))
+            moved[role] += sum(work.bytes for run in runs for work in run.work if not work.flops) / 1e9
+        each, once = moved["forward"] + moved["backward"], moved["lr"] + moved["optimizer"]
+        print(f"  {passes:<40}{each:5.1f} for each micro-batch, and {once:.1f} once a step")
+
+
+def length(_: argparse.Namespace) -> None:
+    print("GiB of activations for one sample of Llama-3 8B, in bf16 on H100s with passes=fast")
+    for tokens in (8192, 32768, 131072):
+        plan = compile_plan(*f"{H100} {LLAMA_8B} passes=fast data.seq_len={tokens}".split())
+        print(f"  {tokens:>7,} tokens: {PlanCosts.of(plan).totals[0][0].memory.activations / 2**30:6.1f}", flush=True)
+
+
 def scale(_: argparse.Namespace) -> None:
     print("Planning 175B parameters, as a command")
     fixed = published_overrides("175B", "selective")
@@ -206,6 +236,7 @@ def scale(_: argparse.Namespace) -> None:
 
 # In the order that they run. `scale` is first, as a child's peak memory starts at this process's own.
 FIGURES = {"scale": scale, "memory": memory, "time": step_time, "auto": auto, "published": published}
+FIGURES |= {"traffic": traffic, "length": length}
 
 
 def main() -> None:
