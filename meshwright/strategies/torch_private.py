@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -43,6 +44,7 @@ lazy_conj = aten._conj.default
 lazy_neg = aten._neg_view.default
 replaces_data = aten._has_compatible_shallow_copy_type.default  # what `x.data = y` asks first
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+checkpoint_input_saver = getattr(checkpoint, "_NoopSaveInputs", None)  # torch 2.11 has it, and 2.13 does not
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 

@@ -10,6 +10,7 @@ from meshwright.strategies.capture import writes
 from meshwright.strategies.capture.recorder import Recorder
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import value
+from meshwright.strategies.torch_private import checkpoint_input_saver
 
 
 class _Context:
@@ -49,7 +50,7 @@ def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
         else:
             returned = function.forward(*args, **kwargs)
             function.setup_context(context, (*args, *kwargs.values()), returned)
-    if not any(context.needs_input_grad):
+    if function is checkpoint_input_saver or not any(context.needs_input_grad):
         return returned
     results = list(returned) if isinstance(returned, tuple) else [returned]
     values = {index: recorder.node_of(x) for index, x in enumerate(results) if isinstance(x, Tensor)}
