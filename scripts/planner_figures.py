@@ -27,7 +27,6 @@ from peak_memory import live_bytes
 from meshwright import compile_plan
 from meshwright.conf.compose import load_config
 from meshwright.strategies.cost.prediction import PlanCosts
-from meshwright.strategies.cost.programs import Run
 from meshwright.trainer.job import Job, prepare
 from meshwright.trainer.launch import launch
 from meshwright.trainer.planner.forecast import Forecast
@@ -201,8 +200,7 @@ def traffic(_: argparse.Namespace) -> None:
         costs = PlanCosts.of(compile_plan(*f"{H100} {GPT2_124M} {passes}".split())).ranks[0][0]
         moved = Counter()
         for (role, _), program in costs.programs.items():
-            runs = (step for step in program.steps if isinstance(step, Run))
-            moved[role] += sum(work.bytes for run in runs for work in run.work if not work.flops) / 1e9
+            moved[role] += program.bytes_outside_products / 1e9
         each, once = moved["forward"] + moved["backward"], moved["lr"] + moved["optimizer"]
         print(f"  {passes:<40}{each:5.1f} for each micro-batch, and {once:.1f} once a step")
 
@@ -235,8 +233,15 @@ def scale(_: argparse.Namespace) -> None:
 
 
 # In the order that they run. `scale` is first, as a child's peak memory starts at this process's own.
-FIGURES = {"scale": scale, "memory": memory, "time": step_time, "auto": auto, "published": published}
-FIGURES |= {"traffic": traffic, "length": length}
+FIGURES = {
+    "scale": scale,
+    "memory": memory,
+    "time": step_time,
+    "auto": auto,
+    "published": published,
+    "traffic": traffic,
+    "length": length,
+}
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ from support import layout, op_counts
 import meshwright
 from meshwright.strategies import native, torch_private
 from meshwright.strategies.cost.prediction import PlanCosts
-from meshwright.strategies.cost.programs import Run
 from meshwright.strategies.kernels.blocked_attention import blocked_attention, blocked_attention_backward
 from meshwright.testing import assert_matches_reference, small_job
 
@@ -63,8 +62,7 @@ def test_the_fused_plan_reads_and_writes_each_activation_as_seldom_as_it_can():
         plan = meshwright.compile_plan(*H100, *shape, "passes=fast")
         assert "weight_gradient" not in op_counts(plan, "backward")  # they all add themselves in place
         programs = PlanCosts.of(plan).ranks[0][0].programs
-        runs = [step for role in ("forward", "backward") for step in programs[role, 0].steps if isinstance(step, Run)]
-        return sum(work.bytes for run in runs for work in run.work if not work.flops)
+        return sum(programs[role, 0].bytes_outside_products for role in ("forward", "backward"))
 
     # In 16-bit activations: 6 and 8 for each norm with its sum, 8 and 12 for the GELU, and 6 to join q, k and v.
     assert (bytes_moved(3) - bytes_moved(2)) / (16 * 256 * 128 * 2) == pytest.approx(54, rel=0.01)

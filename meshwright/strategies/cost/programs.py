@@ -47,7 +47,15 @@ class ProgramCost:
 
     @property
     def flops(self) -> float:
-        return sum(work.flops for step in self.steps if isinstance(step, Run) for work in step.work)
+        return sum(work.flops for work in self._work)
+
+    @property
+    def bytes_outside_products(self) -> float:
+        return sum(work.bytes for work in self._work if not work.flops)
+
+    @property
+    def _work(self) -> list[Work]:
+        return [work for step in self.steps if isinstance(step, Run) for work in step.work]
 
 
 @dataclass(frozen=True)
