@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Time Meshwright against a peer trainer, alternating the two, and print the median ratio.
 
-    python scripts/benchmark.py PEER_SCRIPT mini torch-ddp parallel.dp=2
+    python scripts/benchmark.py mini torch-ddp parallel.dp=2
 
-PEER_SCRIPT is run as `python PEER_SCRIPT WORKLOAD PEER [--compile] [--malloc]`, and prints a JSON line with
-`tokens_per_s`. Each pair reads every peer with every set of flags, and the result is against the fastest.
+The peer comes from scripts/baseline.py, unless another script is named before the workload. That script is run as
+`python PEER_SCRIPT WORKLOAD PEER [--compile] [--malloc] [--steps N]`, and prints a JSON line with `tokens_per_s`.
+Each pair reads every peer with every set of flags, and the result is against the fastest.
 It also reads the peer `gemm`, the limit: a step that did nothing but large matrix products.
 The last arguments are Meshwright overrides. Run it with nothing else on the machine.
 """
@@ -15,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ import meshwright
 
 WARMUP_STEPS = 2
 LIMIT = "gemm"
+BASELINE = Path(__file__).with_name("baseline.py")
 PEER_FLAGS = ("", "--malloc", "--compile", "--compile --malloc")
 
 
@@ -85,16 +88,28 @@ def summary(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peer_script")
+def parse_arguments() -> argparse.Namespace:
+    flags = argparse.ArgumentParser(add_help=False)
+    flags.add_argument("--pairs", type=int, default=5)
+    flags.add_argument("--peer-flags", action="append", help="as in --peer-flags='--compile --malloc'; repeatable")
+    flags.add_argument("--steps", type=int, help="timed steps a reading, on both sides")
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [options] [peer_script] workload peers [overrides ...]",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        parents=[flags],
+    )
+    parser.add_argument("peer_script", help="default: scripts/baseline.py")
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("peers", help="one, or several with commas")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--peer-flags", action="append", help="as in --peer-flags='--compile --malloc'; repeatable")
-    parser.add_argument("--steps", type=int, help="timed steps a reading, on both sides")
-    arguments = parser.parse_intermixed_args()
+    _, words = flags.parse_known_args()  # argparse cannot leave out a first positional by itself
+    default_script = [] if words and Path(words[0]).is_file() else [str(BASELINE)]
+    return parser.parse_intermixed_args([*default_script, *sys.argv[1:]])
+
+
+def main() -> None:
+    arguments = parse_arguments()
     work = WORKLOADS[arguments.workload]
     work = work._replace(timed_steps=arguments.steps or work.timed_steps)
     rivals = [f"{peer} {flags}" for peer in arguments.peers.split(",") for flags in arguments.peer_flags or PEER_FLAGS]
