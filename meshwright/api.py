@@ -17,8 +17,8 @@ from meshwright.trainer.commands import export as export_command
 from meshwright.trainer.commands import generate as generate_command
 from meshwright.trainer.commands import train as train_command
 from meshwright.trainer.comparison.verdict import Verdict
-from meshwright.trainer.fetching import FetchedStep, LocalShard, fetched_steps
-from meshwright.trainer.job import prepare
+from meshwright.trainer.job.fetching import FetchedStep, LocalShard, fetched_steps
+from meshwright.trainer.planner.prepare import prepare
 from meshwright.trainer.report.console import make_console
 
 Folder = str | Path | None

@@ -4,7 +4,8 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, placements, site, value
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 from meshwright.strategies.passes.manager import PassManager
-from meshwright.strategies.split import Piece, split_program
+from meshwright.strategies.split.pieces import split_program
+from meshwright.trainer.data.records import Piece
 
 __all__ = [
     "Builder",

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.conf.compose import load_config
-from meshwright.models.source import ModelSource
+from meshwright.models.family import ModelSource
 from meshwright.strategies.plan import PassRecord, Plan
 from meshwright.trainer.comparison.judge import Judge, run_plan
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import Verdict, compare_outcomes
-from meshwright.trainer.job import Job, prepare
+from meshwright.trainer.job.job import Job
+from meshwright.trainer.planner.prepare import prepare
 
 __all__ = ["PassCheck", "assert_matches_reference", "check_pass", "small_job"]
 

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from meshwright.conf.schema import ModelConfig
+from meshwright.conf.layout import ModelConfig
 from meshwright.models.gpt2.module import GPT2
 
 RANKS = 2

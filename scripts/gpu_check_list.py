@@ -16,11 +16,10 @@ from torch import Tensor, nn
 import meshwright
 from meshwright.testing import assert_matches_reference, small_job
 from meshwright.trainer.checkpoints.model import SavedModel
-from meshwright.trainer.launch import launch
+from meshwright.trainer.engines.torch.executor import Executor
 from meshwright.trainer.planner.forecast import Forecast
-from meshwright.trainer.runtime.device_waits import DeviceWaits, mark_cuda_stream
 from meshwright.trainer.runtime.events import StepDone
-from meshwright.trainer.runtime.executor import Executor
+from meshwright.trainer.transport.device_waits import DeviceWaits, mark_cuda_stream
 
 MESH = "parallel=dp2_mp2_pp2"
 BF16, FAST, GRAPH = "passes.amp.dtype=bf16", "passes=fast", "passes.cuda_graph.enabled=true"
@@ -133,7 +132,7 @@ def no_host_sync(overrides: str) -> str:
 
     job = small_job("device=cuda", *overrides.split())
     untimed = mock.patch("meshwright.trainer.runtime.loop.is_measured", return_value=False)
-    with untimed, mock.patch.object(Executor, "_replay", guarded), launch(job) as events:
+    with untimed, mock.patch.object(Executor, "_replay", guarded), job.launch() as events:
         return f"none in {sum(isinstance(event, StepDone) for event in events)} steps"
 
 

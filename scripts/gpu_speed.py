@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.conf.compose import load_config
-from meshwright.models.gpt2 import GPT2
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.launch import launch
+from meshwright.models.gpt2.module import GPT2
+from meshwright.trainer.job.job import Job
+from meshwright.trainer.planner.prepare import prepare
 from meshwright.trainer.runtime.events import StepDone
 
 TARGET = 1.1  # times the plain compiled loop
@@ -56,7 +56,7 @@ def summary(speeds: Sequence[float]) -> str:
 
 
 def our_speeds(job: Job) -> list[float]:
-    with launch(job) as events:
+    with job.launch() as events:
         speeds = [event.row["tokens_per_s"] for event in events if isinstance(event, StepDone)]
     return speeds[WARMUP_STEPS:-1]  # the last step is timed task by task, which slows it
 

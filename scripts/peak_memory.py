@@ -16,10 +16,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright.conf.compose import load_config
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.launch.distributed import DistributedTransport
-from meshwright.trainer.runtime.executor import Executor
-from meshwright.trainer.runtime.link import Pulse
+from meshwright.trainer.engines.torch.executor import Executor
+from meshwright.trainer.job.job import Job
+from meshwright.trainer.planner.prepare import prepare
+from meshwright.trainer.transport.distributed import DistributedTransport
+from meshwright.trainer.transport.heartbeat import Heartbeat
 
 MODEL = ["model.n_layer=12", "model.n_embd=256", "model.vocab_size=256", "data.val_fraction=0", "device=cpu"]
 FEW_TOKENS = ["data.seq_len=16", "parallel.dp=4", "train.global_batch_size=8", "parallel.micro_batch_size=1"]
@@ -53,12 +54,12 @@ def measure_rank(job: Job, rank: int, store: str) -> tuple[int, int]:
     torch.set_num_threads(1)
     device = torch.device("cpu")
     meeting = torch.distributed.FileStore(store, job.plan.mesh.size)
-    transport = DistributedTransport(job.plan, rank, device, meeting, 120, Pulse())
+    transport = DistributedTransport(job.plan, rank, device, meeting, 120, Heartbeat())
     with torch.inference_mode():
         with PeakWatcher():  # its first use imports much of torch
             torch.ones(1)
         before = live_bytes()
-        executor = Executor(job, transport, device)
+        executor = Executor(job.assignment().engine, transport, device)
         at_rest = live_bytes() - before
         with PeakWatcher() as watcher:
             executor.train_step(1, job.data.training_batch(1))

@@ -27,12 +27,11 @@ from peak_memory import live_bytes
 from meshwright import compile_plan
 from meshwright.conf.compose import load_config
 from meshwright.strategies.cost.prediction import PlanCosts
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.launch import launch
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.planner.forecast import Forecast
-from meshwright.trainer.planner.measuring import run_with_hook
+from meshwright.trainer.planner.prepare import prepare
 from meshwright.trainer.runtime.events import StepDone
-from meshwright.trainer.runtime.transport import Transport
+from meshwright.trainer.transport.protocol import Transport
 
 DP, MP, PP = "parallel.dp=2", "parallel.mp=2", "parallel.pp=2"
 SMALL = "model.n_layer=4 model.n_embd=256 data.seq_len=128 train.global_batch_size=8 parallel.micro_batch_size=2"
@@ -89,7 +88,7 @@ def config_job(model: str, layout: str, steps: int) -> Job:
 
 
 def step_seconds(job: Job) -> float:
-    with launch(job) as events:
+    with job.launch() as events:
         rates = [event.row["tokens_per_s"] for event in events if isinstance(event, StepDone)]
     warm = rates[min(WARMUP_STEPS, len(rates) // 2) :]
     return job.config.train.global_batch_size * job.config.data.seq_len / statistics.median(warm)
@@ -119,7 +118,8 @@ class MemoryHook:
 
 def peak_bytes(job: Job) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        run_with_hook(job, MemoryHook(folder))
+        with job.launch(after_step=MemoryHook(folder)) as events:
+            list(events)
         return max(int(path.read_text()) for path in Path(folder).iterdir())
 
 

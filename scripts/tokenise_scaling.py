@@ -23,7 +23,7 @@ from meshwright.conf.compose import load_config
 from meshwright.trainer.data.corpus import load_corpus
 config = load_config(sys.argv[1:])
 wall, cpu = time.perf_counter(), time.process_time()
-tokens = len(load_corpus(config).training)
+tokens = len(load_corpus(config.data, None).training)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 print(tokens, time.perf_counter() - wall, time.process_time() - cpu, peak)
 """

@@ -19,9 +19,9 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 import meshwright
-from meshwright.trainer.dashboard.server import open_dashboard
+from meshwright.trainer.report.dashboard.server import open_dashboard
+from meshwright.trainer.runtime.assignment import LauncherLink
 from meshwright.trainer.runtime.events import StepDone
-from meshwright.trainer.runtime.link import Link
 
 RUNS, STEPS = 200, 10_000
 TIMES = Path(tempfile.gettempdir()) / "meshwright-logging-seconds"
@@ -29,9 +29,9 @@ TIMES = Path(tempfile.gettempdir()) / "meshwright-logging-seconds"
 
 def time_every_emit() -> None:
     """Runs on import, so in every rank process too. Handing the row over is all that a rank does to log it."""
-    make = Link.__init__
+    make = LauncherLink.__init__
 
-    def timed(link: Link, emit: Callable[[Any], None], *args: Any) -> None:
+    def timed(link: LauncherLink, emit: Callable[[Any], None], *args: Any) -> None:
         def timed_emit(event: Any) -> None:
             started = time.perf_counter()
             emit(event)
@@ -42,7 +42,7 @@ def time_every_emit() -> None:
 
         make(link, timed_emit, *args)
 
-    Link.__init__ = timed
+    LauncherLink.__init__ = timed
 
 
 time_every_emit()

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from meshwright.conf.compose import load_config
-from meshwright.strategies.compiler import compile_model
 from meshwright.testing import small_job
 from meshwright.trainer.checkpoints.model import SavedModel
 from meshwright.trainer.comparison.verdict import Outcome
 from meshwright.trainer.data.corpus import load_corpus
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job, compile_job
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 MEASURED = ("tokens_per_s", "mfu", "peak_memory_bytes", "bubble")
@@ -66,7 +65,7 @@ def token_file(ids, name="tokens.bin"):
 
 
 def token_ids(*overrides):
-    stream = load_corpus(load_config(overrides)).training
+    stream = load_corpus((config := load_config(overrides)).data, config.model.pretrained).training
     return stream.read(np.arange(len(stream))).tolist()
 
 
@@ -124,4 +123,4 @@ def module_job(module, *overrides):
     given = load_config(["parallel.micro_batch_size=2", *overrides])
     config = base.config.replace(parallel=given.parallel, rules=given.rules, passes=given.passes, fetch=given.fetch)
     config = config.replace(model={"target": type(module).__name__})
-    return Job(config, ModuleSource(module), base.data, compile_model(module, config))
+    return Job(config, ModuleSource(module), base.data, compile_job(module, config))

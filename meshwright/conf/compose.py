@@ -21,8 +21,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from meshwright.conf.deepspeed_import import import_ds_config
-from meshwright.conf.deepspeed_keys import nested, tuning_options
+from meshwright.conf.deepspeed.keys import nested, tuning_options
+from meshwright.conf.deepspeed.reading import import_ds_config
 from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.schema import Config
 

@@ -73,10 +73,6 @@ class ParallelConfig(Section):
         """The keys that were given as `auto`. They hold their defaults until the planner has chosen."""
         return self._searched
 
-    @property
-    def ranks(self) -> int:
-        return self.dp * self.mp * self.pp
-
 
 class ShardRule(Section):
     """Splits the parameters whose names match `pattern` along `dim`, never cutting a `unit`.

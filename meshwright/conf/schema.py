@@ -31,6 +31,7 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
+    name: str = "adamw"
     lr: NonNegativeFloat = 6e-4
     min_lr: NonNegativeFloat = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)

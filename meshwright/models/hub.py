@@ -3,7 +3,9 @@
 `key` names the setting in errors, and `source` is its value.
 """
 
+import json
 from pathlib import Path
+from typing import Any
 
 from meshwright.conf.errors import ConfigError
 
@@ -57,3 +59,10 @@ def fetch_file(key: str, source: str, filename: str) -> Path | None:
             f"{key}={source} is cached without its {filename}, and Hugging Face did not serve that ({cause}). "
             f"Run `hf download {source}` where the hub can be reached."
         ) from error
+
+
+def read_json(key: str, path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{key}: {path} is not valid JSON ({error}).") from error

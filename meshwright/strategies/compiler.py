@@ -8,15 +8,16 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.capture import GRADIENT_PREFIX, capture
-from meshwright.strategies.capture.tracing import Setting
+from meshwright.strategies.capture.tracing import TraceSetting
+from meshwright.strategies.deadlock import prove_free_of_deadlock
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
 from meshwright.strategies.differentiate.fetch import fetch_parameters
 from meshwright.strategies.differentiate.joint import differentiate
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import arguments, placements, value
-from meshwright.strategies.ir.mesh import Mesh, Shard
-from meshwright.strategies.ir.model_graph import ModelGraph, Source
-from meshwright.strategies.ir.stage_graph import Gpu, Parameter
+from meshwright.strategies.ir.graph import arguments, placements, shape_of, value
+from meshwright.strategies.ir.mesh import PIPELINE, Coordinate, Mesh
+from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source
+from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter, StageGraph
 from meshwright.strategies.ir.verify import verify
 from meshwright.strategies.partition.programs import partition
 from meshwright.strategies.passes.amp import DTYPES, Amp
@@ -26,16 +27,15 @@ from meshwright.strategies.place.propagate import propagate
 from meshwright.strategies.place.rules import place_inputs
 from meshwright.strategies.plan import Fetch, Plan, Stage
 from meshwright.strategies.schedule.order import simulate, with_transfers
-from meshwright.strategies.schedule.proof import prove_free_of_deadlock
 from meshwright.strategies.schedule.tasks import evaluation_graph, training_graph
-from meshwright.strategies.split import Chunk, split_model
+from meshwright.strategies.split.chunks import split_model
 
 
-def compile_model(module: nn.Module, config: Config) -> Plan:
+def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits) -> Plan:
     """`config` must have its device, sequence length and micro-batch size settled."""
     parallel, seq_len, micro_batch_size = config.parallel, config.data.seq_len, config.parallel.micro_batch_size
     assert seq_len is not None and micro_batch_size is not None and config.device != "auto"
-    mesh = Mesh(parallel.dp, parallel.mp, parallel.pp)
+    mesh = Mesh.of(parallel)
     context = PassContext(config, mesh, config.device)
     passes = PassManager.from_config(context)
     applied, on_deepspeed = list(passes.passes.values()), config.engine == "deepspeed"
@@ -61,10 +61,13 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
 
     per_stage = _chunks_per_stage(config, len(model.layers))
     chunks = split_model(model, mesh.pp * per_stage, parallel.stage_layers)
-    parameters = _parameters(model, chunks)
-    alike, gpu = _first_with_same_shapes(model), _gpu(config)
+    parameters = _parameters(model, chunks, optimizer)
+    stand_ins, gpu = _first_with_same_shapes(model), _gpu(config)
     joints = [
-        {mp: differentiate(model, chunks[stage :: mesh.pp], parameters, stage, mp, gpu) for mp in sorted(set(alike))}
+        {
+            at: differentiate(model, chunks[stage :: mesh.pp], parameters, at.on(PIPELINE, stage), gpu)
+            for at in dict.fromkeys(stand_ins)
+        }
         for stage in range(mesh.pp)
     ]
     passes.run(PassLevel.PROGRAM, [list(variants.values()) for variants in joints])
@@ -79,13 +82,14 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
     for stage, graphs in enumerate(joints):
         layers = {chunk.index: chunk.layers for chunk in chunks[stage :: mesh.pp]}
         variants = {}
-        for mp, joint in graphs.items():
+        for at, joint in graphs.items():
+            _check_updatable(joint, config.optim.name, optimizer)
             fetch_parameters(joint, config.fetch)
             verify(joint)
-            variants[mp] = partition(joint, list(layers), defer_weights="weight" in tasks.lanes[stage])
+            variants[at] = partition(joint, list(layers), defer_weights="weight" in tasks.lanes[stage])
         flops = sum(chunks[index].flops for index in layers)
         stages.append(
-            Stage(layers, flops, tuple(variants[mp] for mp in alike), orders[stage], evaluation_orders[stage])
+            Stage(layers, flops, tuple(variants[at] for at in stand_ins), orders[stage], evaluation_orders[stage])
         )
     prove_free_of_deadlock(stages)
 
@@ -97,6 +101,8 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
         micro_batch_size=micro_batch_size,
         micro_batches=micro_batches,
         parameters=parameters,
+        objective=tuple(model.objective()),
+        optimizer_state=dict(optimizer.state),
         constants=model.constants,
         modules=model.modules,
         stages=tuple(stages),
@@ -109,13 +115,13 @@ def compile_model(module: nn.Module, config: Config) -> Plan:
         skipped_passes=passes.skipped,
         notices=model.notices,
         file_settings=config.deepspeed.file_settings,
-        deepspeed=lower_onto_deepspeed(model, chunks, alike, config, applied) if on_deepspeed else None,
+        deepspeed=lower_onto_deepspeed(model, chunks, stand_ins, config, applied) if on_deepspeed else None,
     )
 
 
-def capture_setting(config: Config) -> Setting:
+def capture_setting(config: Config) -> TraceSetting:
     amp = next((each for each in configured_passes(config.passes).values() if isinstance(each, Amp)), None)
-    return Setting(config.device, None if amp is None else DTYPES[amp.dtype])
+    return TraceSetting(config.device, None if amp is None else DTYPES[amp.dtype])
 
 
 def _gpu(config: Config) -> Gpu | None:
@@ -142,23 +148,35 @@ def _chunks_per_stage(config: Config, layers: int) -> int:
     return parallel.chunks
 
 
-def _parameters(model: ModelGraph, chunks: Sequence[Chunk]) -> dict[str, Parameter]:
+def _parameters(model: ModelGraph, chunks: Sequence[Chunk], optimizer: OptimizerTraits) -> dict[str, Parameter]:
     held = [set(chunk.nodes) for chunk in chunks]
     parameters = {}
     for name, node in model.inputs("parameter").items():
         stages = sorted({index % model.mesh.pp for index, nodes in enumerate(held) if node in nodes})
+        shape, used_on, trainable = shape_of(node), tuple(stages or [0]), node.meta["trainable"]
         parameters[name] = Parameter(
-            name, tuple(value(node).shape), value(node).dtype, placements(node), tuple(stages or [0])
+            name, shape, value(node).dtype, placements(node), used_on, optimizer.group_of(name, shape), trainable
         )
     return parameters
 
 
-def _first_with_same_shapes(model: ModelGraph) -> list[int]:
-    """For each mp coordinate, the first one whose shards all have the same sizes."""
-    splits = [node.meta["placements"].mp for node in model.graph.nodes if "placements" in node.meta]
-    sizes = {split.sizes for split in splits if isinstance(split, Shard)}
-    shapes = [[size[mp] for size in sizes] for mp in range(model.mesh.mp)]
-    return [shapes.index(shape) for shape in shapes]
+def _check_updatable(joint: StageGraph, name: str, optimizer: OptimizerTraits) -> None:
+    for bucket in () if optimizer.elementwise else joint.buckets:
+        if bucket.updated_here and (bucket.sharding or bucket.parameters[0].placements.shards()):
+            raise ConfigError(
+                f"optim.name={name} needs whole parameters. Set parallel.mp=1 and passes.sharding.stage=0."
+            )
+
+
+def _first_with_same_shapes(model: ModelGraph) -> list[Coordinate]:
+    """For each rank of a replica, the first one whose shards all have the same sizes."""
+    placed = {placements(node) for node in model.graph.nodes if "placements" in node.meta}
+    cuts, replica = (
+        {(axis, shard.sizes) for each in placed for axis, shard in each.shards().items()},
+        model.mesh.replica(),
+    )
+    shapes = [[sizes[at[axis]] for axis, sizes in cuts] for at in replica]
+    return [replica[shapes.index(shape)] for shape in shapes]
 
 
 def _fetches(model: ModelGraph, parameters: dict[str, Parameter], names: Sequence[str]) -> dict[str, Fetch]:

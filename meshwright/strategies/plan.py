@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from meshwright.conf.schema import FileSetting
-from meshwright.strategies.deepspeed.lowering import Lowering
 from meshwright.strategies.ir.graph import TensorSpec
-from meshwright.strategies.ir.mesh import AXES, Mesh, Placements
+from meshwright.strategies.ir.lowering import Lowering
+from meshwright.strategies.ir.mesh import Mesh, Placements
+from meshwright.strategies.ir.model_graph import Summand
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter
 from meshwright.strategies.schedule.order import Exchange, Timeline
 from meshwright.strategies.schedule.tasks import Task
@@ -45,6 +46,7 @@ class Variant:
     buffers: Mapping[str, TensorSpec]  # what the set-up program reads
     buckets: tuple[Bucket, ...]
     incoming: Mapping[tuple[str, int], Mapping[str, TensorSpec]]  # by (direction, chunk)
+    capturable: bool  # a step reads no Python value that changes, so it can be replayed as a CUDA graph
 
     def program(self, task: Task) -> Program:
         return self.programs[task.role, task.chunk if task.per_micro_batch else 0]
@@ -54,7 +56,7 @@ class Variant:
 class Stage:
     layers: Mapping[int, range]  # by chunk
     flops: int  # of one forward pass
-    variants: tuple[Variant, ...]  # by mp coordinate; equal shapes share one object
+    variants: tuple[Variant, ...]  # by index in a replica; equal shapes share one object
     order: tuple[Task | Exchange, ...]
     evaluation_order: tuple[Task | Exchange, ...]  # for one micro-batch
 
@@ -90,6 +92,8 @@ class Plan:
     micro_batch_size: int
     micro_batches: int  # for each dp rank
     parameters: Mapping[str, Parameter]
+    objective: tuple[Summand, ...]
+    optimizer_state: Mapping[str, str]  # as the optimizer names it
     constants: Mapping[str, Tensor]
     modules: tuple[str, ...]
     stages: tuple[Stage, ...]
@@ -114,8 +118,7 @@ class Plan:
         return sum(math.prod(parameter.shape) for parameter in self.parameters.values())
 
     def variant(self, rank: int) -> Variant:
-        at = self.mesh.coordinate(rank)
-        return self.stages[at.pp].variants[at.mp]
+        return self.stages[self.mesh.coordinate(rank).pp].variants[self.mesh.index_in_replica(rank)]
 
     def source(self, rank: int) -> str:
         """The programs that a rank runs."""
@@ -137,7 +140,7 @@ class Plan:
 
     def groups(self) -> list[str]:
         """Every group that some rank communicates in."""
-        found = {axis for axis in AXES if self.deepspeed is not None and getattr(self.mesh, axis) > 1}
+        found = set(self.mesh.split_axes if self.deepspeed is not None else ())
         for stage in self.stages:
             found |= {step.group for step in stage.order if isinstance(step, Exchange)}
             found |= {call.group for program in stage.variants[0].programs.values() for call in program.collectives}
@@ -165,7 +168,7 @@ class Plan:
         return {
             "format": 1,
             "digest": self.digest(),
-            "mesh": {"dp": self.mesh.dp, "mp": self.mesh.mp, "pp": self.mesh.pp},
+            "mesh": self.mesh.shown(),
             "device": self.device,
             "engine": self.engine,
             "schedule": self.schedule,

@@ -9,8 +9,8 @@ from meshwright.conf.errors import ConfigError, suggest
 from meshwright.strategies.capture.faults import refusal, where
 from meshwright.strategies.capture.recorder import LAYER
 from meshwright.strategies.capture.sameness import first_difference, first_with_other_numbers
-from meshwright.strategies.capture.samples import MixedError, follow_samples, telltale_batch
-from meshwright.strategies.capture.tracing import Setting, Trace, trace
+from meshwright.strategies.capture.samples import MixedError, follow_samples, unique_batch_size
+from meshwright.strategies.capture.tracing import Trace, TraceSetting, trace
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, op_name, prune, site, value
 from meshwright.strategies.ir.model_graph import ModelGraph
@@ -27,7 +27,7 @@ def capture(
     batch: int,
     seq_len: int,
     fetch: Sequence[str] = (),
-    setting: Setting = Setting(),  # noqa: B008 (it is frozen)
+    setting: TraceSetting = TraceSetting(),  # noqa: B008 (it is frozen)
     *,
     parts: int | None = None,
     validates: bool = False,
@@ -38,8 +38,8 @@ def capture(
     a validation loss. Each takes one more trace, to see that it can.
     """
     traced = trace(model, batch, seq_len, setting)
-    speller, layers = traced.recorder.speller, tuple(traced.recorder.layers)
-    graph, notices = speller.graph, traced.notices
+    writer, layers = traced.recorder.writer, tuple(traced.recorder.layers)
+    graph, notices = writer.graph, traced.notices
     if parts is not None:
         _locate_samples(traced, model, batch, seq_len, setting, parts)
     if validates:
@@ -52,27 +52,29 @@ def capture(
     _number_layers(graph, layers)
     tokens = next(node for node in graph.find_nodes(op="placeholder") if "batch" in node.meta)
     targets = traced.recorder.node_of(traced.recorder.add_input("batch", "targets", value(tokens)))
-    speller.meta = {}
-    with speller.at(module="loss", layer=len(layers)):
-        graph.output(speller.call(ops.cross_entropy, traced.logits, targets))
+    writer.meta = {}
+    with writer.at(module="loss", layer=len(layers)):
+        graph.output(writer.call(ops.cross_entropy, traced.logits, targets))
     _add_fetches(traced, fetch, known=[name for name, _ in model.named_parameters()])
     prune(graph)
     for node in graph.find_nodes(op="placeholder"):
         if "constant" in node.meta and not node.users:
-            del speller.constants.values[node.meta["constant"]]
+            del writer.constants.values[node.meta["constant"]]
             graph.erase_node(node)
-    return ModelGraph(graph, layers, tuple(traced.outputs), speller.constants.values, notices=tuple(notices))
+    return ModelGraph(graph, layers, tuple(traced.outputs), writer.constants.values, notices=tuple(notices))
 
 
-def vocabulary_of(model: nn.Module, seq_len: int, setting: Setting = Setting()) -> int:  # noqa: B008
+def vocabulary_of(model: nn.Module, seq_len: int, setting: TraceSetting = TraceSetting()) -> int:  # noqa: B008
     """How many logits the model gives for each token."""
     return value(trace(model, 2, seq_len, setting).logits).shape[-1]
 
 
-def _locate_samples(traced: Trace, model: nn.Module, batch: int, seq_len: int, setting: Setting, parts: int) -> None:
+def _locate_samples(
+    traced: Trace, model: nn.Module, batch: int, seq_len: int, setting: TraceSetting, parts: int
+) -> None:
     """Notes on each dropout which dim holds the samples, and refuses a model in which they affect each other."""
-    graph = traced.recorder.speller.graph
-    other_batch = telltale_batch(graph)
+    graph = traced.recorder.writer.graph
+    other_batch = unique_batch_size(graph)
     other = trace(model, other_batch, seq_len, setting).logits
     try:
         sites = follow_samples(other, other_batch)
@@ -100,11 +102,11 @@ def _number_layers(graph: fx.Graph, layers: Sequence[str]) -> None:
 
 
 def _add_fetches(traced: Trace, names: Sequence[str], known: list[str]) -> None:
-    speller, outputs = traced.recorder.speller, traced.outputs
+    writer, outputs = traced.recorder.writer, traced.outputs
     for name in dict.fromkeys(names):
         path = name.removeprefix(GRADIENT_PREFIX)
         if path in outputs:
-            with speller.after(outputs[path]):
-                speller.call(ops.fetch, outputs[path], name, path != name)
+            with writer.after(outputs[path]):
+                writer.call(ops.fetch, outputs[path], name, path != name)
         elif path not in known:
             raise ConfigError(f"fetch has {name}, but the model has no {path}. {suggest(path, [*outputs, *known])}")

@@ -41,9 +41,9 @@ class _Context:
 def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is CheckpointFunction:  # it saves memory and changes no gradient
         return args[0](*args[2:])
-    speller = recorder.speller
+    writer = recorder.writer
     inputs = [recorder.node_of(x) if isinstance(x, Tensor) else None for x in (*args, *kwargs.values())]
-    context = _Context(tuple(torch.is_grad_enabled() and node in speller.trained for node in inputs))
+    context = _Context(tuple(torch.is_grad_enabled() and node in writer.trained for node in inputs))
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
             returned = function.forward(context, *args, **kwargs)
@@ -55,8 +55,8 @@ def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
     results = list(returned) if isinstance(returned, tuple) else [returned]
     values = {index: recorder.node_of(x) for index, x in enumerate(results) if isinstance(x, Tensor)}
     with recorder.writing():
-        values = {index: speller.detach(node) for index, node in values.items()}
-        incoming = {index: speller.call(ops.incoming_gradient, node) for index, node in values.items()}
+        values = {index: writer.detach(node) for index, node in values.items()}
+        incoming = {index: writer.call(ops.incoming_gradient, node) for index, node in values.items()}
     seeds = [recorder.tensor_for(incoming[index]) if index in incoming else None for index in range(len(results))]
     with torch.no_grad():
         found = function.backward(context, *seeds)
@@ -68,14 +68,14 @@ def apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
         if x is not None and needed and gradient is not None:
             node = recorder.node_of(gradient.sum_to_size(value(x).shape))
             with recorder.writing():
-                outgoing.append(speller.call(ops.outgoing_gradient, x, node))
+                outgoing.append(writer.call(ops.outgoing_gradient, x, node))
     for index, node in values.items():
         result = results[index]
         with recorder.writing():
             if not any(result is each for each in context.non_differentiable):
-                node = speller.call(ops.custom_backward, node, incoming[index], outgoing)
+                node = writer.call(ops.custom_backward, node, incoming[index], outgoing)
             if any(result is each for each in context.dirty):
-                writes.write(speller, recorder.tracked(result), node, with_gradient=True)
+                writes.write(writer, recorder.tracked(result), node, with_gradient=True)
                 continue
         results[index] = recorder.tensor_for(node)
     return tuple(results) if isinstance(returned, tuple) else results[0]

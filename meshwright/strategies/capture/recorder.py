@@ -16,7 +16,7 @@ from meshwright.conf.errors import CompilerError, ConfigError
 from meshwright.strategies import torch_private
 from meshwright.strategies.capture import writes
 from meshwright.strategies.capture.faults import ON_VALUES, NotCapturedError, users_line
-from meshwright.strategies.capture.spelling import SPELLED_OUT, Speller
+from meshwright.strategies.capture.writer import SPELLED_OUT, GraphWriter
 from meshwright.strategies.capture.writes import Tracked, View
 from meshwright.strategies.ir import autocast
 from meshwright.strategies.ir.graph import Site, TensorSpec, op_name, value
@@ -30,7 +30,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, low: torch.dtype | None, outermost: FrameType) -> None:
         super().__init__()
-        self.low, self.speller, self._outermost = low, Speller(keeps_idle_casts=low is not None), outermost
+        self.low, self.writer, self._outermost = low, GraphWriter(keeps_idle_casts=low is not None), outermost
         self.fake_mode = torch_private.FakeTensorMode()
         self.modules = [""]  # the paths of those that are running, outermost first
         self.layers: dict[str, None] = {}
@@ -46,12 +46,13 @@ class Recorder(TorchDispatchMode):
             yield
 
     def add_input(self, kind: str, name: str, like: Tensor) -> Tensor:
-        graph = self.speller.graph
+        graph = self.writer.graph
         with graph.inserting_after(self._last_input) if self._last_input else contextlib.nullcontext():
             self._last_input = node = graph.placeholder(re.sub(r"\W", "_", name))
         node.meta.update({kind: name, "val": TensorSpec.of(like).empty(), "site": Site(module=name)})
-        if kind == "parameter" and like.requires_grad:
-            self.speller.trained.add(node)
+        node.meta["trainable"] = kind == "parameter" and like.requires_grad
+        if node.meta["trainable"]:
+            self.writer.trained.add(node)
         return self.tensor_for(node, state_name=None if kind == "batch" else name)
 
     def tensor_for(self, node: fx.Node, state_name: str | None = None) -> Tensor:
@@ -62,7 +63,7 @@ class Recorder(TorchDispatchMode):
 
     def node_of(self, tensor: Tensor) -> fx.Node:
         with self.writing():
-            return writes.current(self.speller, self.tracked(tensor))
+            return writes.current(self.writer, self.tracked(tensor))
 
     def tracked(self, tensor: Tensor) -> Tracked:
         return self._tracked[id(self._stand_in(tensor))][1]
@@ -70,11 +71,11 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Inside, new nodes get the running module and line, and torch's calls are not recorded."""
-        speller, module = self.speller, self.modules[-1]
+        writer, module = self.writer, self.modules[-1]
         if path := LAYER.match(module):
             self.layers[path[0]] = None
-        speller.site = Site(module=module)
-        speller.meta = {"line": users_line(self._outermost), autocast.FIXED_PRECISION: bool(self.regions)}
+        writer.site = Site(module=module)
+        writer.meta = {"line": users_line(self._outermost), autocast.FIXED_PRECISION: bool(self.regions)}
         with torch_private.outside_modes():
             yield
 
@@ -107,14 +108,14 @@ class Recorder(TorchDispatchMode):
         results = [aten.alias.default(result) if result is first else result] if single else list(result)
         with self.writing(), _as_ours(op):
             nodes, named = self._nodes((args, kwargs), with_gradient)
-            made = self.speller.spell(op, nodes, named)
+            made = self.writer.write_call(op, nodes, named)
         for index, (tensor, node) in enumerate(zip(results, [made] if single else made, strict=True)):
             tracked = Tracked(node, maker=op.overloadpacket)
             if first is not None and torch_private.share_memory(tensor, first):
                 cuts = not with_gradient or op is aten.detach.default
                 tracked.view = View(self.tracked(first), op, nodes[1:], named, None if single else index, cuts)
                 tracked.version = tracked.owner.version
-            elif node in self.speller.trained:
+            elif node in self.writer.trained:
                 for each in _tensors((args, kwargs)):
                     self.tracked(each).owner.maybe_saved = True
             self._track(tensor, tracked)
@@ -132,10 +133,10 @@ class Recorder(TorchDispatchMode):
             if isinstance(target, Tensor) and (name := self.tracked(target).owner.state_name):
                 raise NotCapturedError(f"it changes {name} as it runs. Keep forward free of state")
             if torch.Tag.nondeterministic_seeded in op.tags and op is not aten.dropout_.default:
-                new = self.speller.drawn(op, target)
+                new = self.writer.drawn(op, target)
             else:
-                new = writes.new_value(self.speller, op, *self._nodes((args, kwargs), torch.is_grad_enabled()))
-            writes.write(self.speller, self.tracked(target), new, torch.is_grad_enabled())
+                new = writes.new_value(self.writer, op, *self._nodes((args, kwargs), torch.is_grad_enabled()))
+            writes.write(self.writer, self.tracked(target), new, torch.is_grad_enabled())
         op(*args, **kwargs)
         return self._track(target, self.tracked(target))
 
@@ -143,7 +144,7 @@ class Recorder(TorchDispatchMode):
         """A question about values, such as `bool(x)`, has an answer if they are constants."""
         with self.writing():
             nodes = self._nodes((args, kwargs), with_gradient=True)
-            known = {node: self.speller.constants.work_out(node) for node in _nodes_in(nodes)}
+            known = {node: self.writer.constants.work_out(node) for node in _nodes_in(nodes)}
             if all(each is not None for each in known.values()):
                 args, kwargs = fx.map_arg(nodes, known.__getitem__)
                 if not _tensors(answer := op(*args, **kwargs)):
@@ -165,15 +166,15 @@ class Recorder(TorchDispatchMode):
 
     def _nodes(self, call: tuple[Any, Any], with_gradient: bool) -> tuple[Any, Any]:
         def node(tensor: Tensor) -> fx.Node:
-            found = writes.current(self.speller, self.tracked(tensor))
-            return found if with_gradient else self.speller.detach(found)
+            found = writes.current(self.writer, self.tracked(tensor))
+            return found if with_gradient else self.writer.detach(found)
 
         return tree_map_only(Tensor, node, call)
 
     def _literal(self, real: Tensor) -> Tensor:
         """What `torch.tensor` makes is the model's own to write to."""
         with self.writing():
-            node = self.node_of(real) if real.dim() else self.speller.full([], real.item(), real.dtype)
+            node = self.node_of(real) if real.dim() else self.writer.full([], real.item(), real.dtype)
         return self.tensor_for(node)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -181,7 +182,7 @@ class Recorder(TorchDispatchMode):
         if id(tensor) in self._tracked:
             return tensor
         if id(tensor) not in self._stand_ins:
-            constants = self.speller.constants.values
+            constants = self.writer.constants.values
             name = self.buffer_names.get(id(tensor), f"constant_{len(constants)}")
             with torch_private.outside_modes():
                 if tensor.is_meta or isinstance(tensor, torch_private.FakeTensor):
@@ -193,7 +194,7 @@ class Recorder(TorchDispatchMode):
     def _track(self, tensor: Tensor, tracked: Tracked) -> Tensor:
         self._tracked[id(tensor)] = tensor, tracked
         if not tensor.is_inference() and (tensor.is_floating_point() or tensor.is_complex()):
-            tensor.requires_grad = tracked.node in self.speller.trained  # which a model may ask about
+            tensor.requires_grad = tracked.node in self.writer.trained  # which a model may ask about
         return tensor
 
 

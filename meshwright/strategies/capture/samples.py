@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import backward_nodes, is_linear_in
-from meshwright.strategies.ir.graph import ancestors, arguments, operands, value
+from meshwright.strategies.ir.graph import ancestors, arguments, operands, shape_of, value
 from meshwright.strategies.place.signatures import signature_of
 from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
 
@@ -56,7 +56,7 @@ _AFTER_FIRST = {
 _DIM_IS_NEW = {aten.stack, aten.repeat_interleave}
 
 
-def telltale_batch(graph: fx.Graph) -> int:
+def unique_batch_size(graph: fx.Graph) -> int:
     sizes = {size for node in graph.nodes if isinstance(x := node.meta.get("val"), Tensor) for size in x.shape} - {0}
     primes = (number for number in itertools.count(3) if all(number % each for each in range(2, number)))
     return next(prime for prime in primes if all(size % prime for size in sizes))
@@ -113,13 +113,13 @@ class _Follower:
     def by_shape(self, node: fx.Node) -> Along | None:
         """For a value that is only as large as the batch, such as ones to drop whole samples with."""
         dims = self._dims(node)
-        return Along(dims[0], _shape(node)[dims[0]] // self.batch) if dims else None
+        return Along(dims[0], shape_of(node)[dims[0]] // self.batch) if dims else None
 
     def _constant(self, node: fx.Node) -> Samples:
         return Whole.NUMBERED if self._dims(node) else None
 
     def _dims(self, node: fx.Node) -> list[int]:
-        return [dim for dim, size in enumerate(_shape(node)) if size and size % self.batch == 0]
+        return [dim for dim, size in enumerate(shape_of(node)) if size and size % self.batch == 0]
 
     def _part(self, node: fx.Node, several: fx.Node, found: Samples) -> Samples:
         is_one_each = isinstance(found, Along) and len(value(several)) == self.batch and not self._dims(node)
@@ -164,15 +164,15 @@ class _Follower:
     def _cut_into_singles(self, node: fx.Node, op: Any, x: fx.Node, held: Along) -> Samples:
         if (
             op not in (aten.select, aten.slice, aten.unbind, aten.split, aten.chunk)
-            or _shape(x)[held.dim] != self.batch
+            or shape_of(x)[held.dim] != self.batch
         ):
             return None
         named = _named(node)
-        if named["dim"] % len(_shape(x)) != held.dim or self._dims(node):
+        if named["dim"] % len(shape_of(x)) != held.dim or self._dims(node):
             return None
         if isinstance(value(node), list):
             return held if len(value(node)) == self.batch else None
-        is_one = op is aten.select or _shape(node)[held.dim] == 1
+        is_one = op is aten.select or shape_of(node)[held.dim] == 1
         return Single((named.get("index") or named.get("start") or 0) % self.batch) if is_one else None
 
     def _results(
@@ -184,21 +184,23 @@ class _Follower:
             if not isinstance(held, Along):
                 continue
             if op is aten.reshape:
-                run, rest = divmod(held.run * math.prod(_shape(x)[held.dim + 1 :]), math.prod(_shape(node)[dim + 1 :]))
-                yield Along(dim, run) if run and not rest and _shape(node)[dim] % (run * self.batch) == 0 else None
+                run, rest = divmod(
+                    held.run * math.prod(shape_of(x)[held.dim + 1 :]), math.prod(shape_of(node)[dim + 1 :])
+                )
+                yield Along(dim, run) if run and not rest and shape_of(node)[dim] % (run * self.batch) == 0 else None
             elif signature is not None:
                 label, result = signature.inputs[index][held.dim], signature.output[dim]
                 yield Along(dim, held.run) if label and result and label.label == result.label else None
             elif held.dim in _worked_dims(node, op, x, index):
                 yield None
             else:
-                grown = _shape(node)[dim] // _shape(x)[held.dim] if op is aten.repeat_interleave else 1
+                grown = shape_of(node)[dim] // shape_of(x)[held.dim] if op is aten.repeat_interleave else 1
                 yield Along(dim, held.run * grown)
 
 
 def _worked_dims(node: fx.Node, op: Any, x: fx.Node, index: int) -> Iterable[int]:
     """The dims of an input along which an op without a signature combines or moves entries."""
-    rank, named = len(_shape(x)), _named(node)
+    rank, named = len(shape_of(x)), _named(node)
     if op is aten.embedding:  # it is left as ATen's only where it counts how often each id occurs in the batch
         return range(rank)
     if op in _LOOKS_UP:
@@ -218,11 +220,6 @@ def _is_plain_range(node: fx.Node) -> bool:
     while node.target in (aten.reshape.default, aten.expand.default, aten.slice.Tensor, ops.cast):
         node = operands(node)[0]
     return node.target is aten.arange.default or (node.target is aten.arange.start and arguments(node)[0] == 0)
-
-
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    result = value(node)
-    return tuple((result if isinstance(result, Tensor) else result[0]).shape)
 
 
 def _named(node: fx.Node) -> dict[str, Any]:

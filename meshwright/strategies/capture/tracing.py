@@ -31,7 +31,7 @@ _MUCH_LATER = 10**6  # calls
 
 
 @dataclass(frozen=True)
-class Setting:
+class TraceSetting:
     """What the model runs under. `low` is the type that `amp` will lower products to, if it is on."""
 
     device: str = "cpu"
@@ -49,7 +49,7 @@ class Trace:
     notices: list[str]
 
 
-def trace(model: nn.Module, batch: int, seq_len: int, setting: Setting) -> Trace:
+def trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting) -> Trace:
     _check_parameters(model)
     recorder, outputs = Recorder(setting.low, sys._getframe()), dict[str, fx.Node]()
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
@@ -82,7 +82,7 @@ def trace(model: nn.Module, batch: int, seq_len: int, setting: Setting) -> Trace
         f"The model also returns a loss of its own, made {where(node)}which is not used. Only the cross entropy of the "
         "logits is trained."
         for node in returned
-        if _is_number(node) and node in recorder.speller.trained
+        if _is_number(node) and node in recorder.writer.trained
     ]
     return Trace(recorder, logits, kept, notices[:1])
 
@@ -137,7 +137,7 @@ def _logits(returned: list[fx.Node], tokens: tuple[int, int]) -> fx.Node:
 
 
 @contextlib.contextmanager
-def _standing_in(recorder: Recorder, setting: Setting) -> Iterator[None]:
+def _standing_in(recorder: Recorder, setting: TraceSetting) -> Iterator[None]:
     """The model's tensors say that they are on the CPU, so a region for the CPU counts for the job's device too."""
     make_region, regions = torch.autocast.__init__, recorder.regions
 

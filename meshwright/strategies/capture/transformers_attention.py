@@ -39,7 +39,7 @@ def stating_structure(recorder: Recorder, model: nn.Module) -> Iterator[None]:
             return True
         node = recorder.node_of(tensor)
         with recorder.writing():
-            return recorder.speller.constants.work_out(node) is None
+            return recorder.writer.constants.work_out(node) is None
 
     with contextlib.ExitStack() as stack:
         # While it is traced, the library would take plain positions for packed documents, without looking.
@@ -66,7 +66,7 @@ def _replace(stack: contextlib.ExitStack, interface: Any, name: str, function: C
 def _mask(recorder: Recorder, theirs: Callable[..., Any], **given: Any) -> Tensor | None:
     mask = theirs(**given)
     if mask is not None and mask.shape[-1] == mask.shape[-2] and (reach := _reach(mask.shape[-1], given)):
-        recorder.speller.constants.reaches[recorder.node_of(mask)] = reach
+        recorder.writer.constants.reaches[recorder.node_of(mask)] = reach
     return mask
 
 
@@ -107,9 +107,7 @@ def _attention(
     sinks = None if given.get("s_aux") is None else recorder.node_of(given["s_aux"])
     rate = given.get("dropout", 0.0) if theirs or module.training else 0.0
     with recorder.writing():
-        speller = recorder.speller
-        node = speller.attention(
-            qkv, mask, False, given.get("scaling"), rate, softcap=given.get("softcap"), sinks=sinks
-        )
-        node = node if torch.is_grad_enabled() else speller.detach(node)
+        writer = recorder.writer
+        node = writer.attention(qkv, mask, False, given.get("scaling"), rate, softcap=given.get("softcap"), sinks=sinks)
+        node = node if torch.is_grad_enabled() else writer.detach(node)
     return recorder.tensor_for(node).transpose(1, 2).contiguous(), None

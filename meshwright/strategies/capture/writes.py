@@ -8,7 +8,7 @@ from torch import fx
 
 from meshwright.strategies import torch_private
 from meshwright.strategies.capture.faults import NotCapturedError
-from meshwright.strategies.capture.spelling import CASTS, IDENTITIES, RESHAPES, Speller
+from meshwright.strategies.capture.writer import CASTS, IDENTITIES, RESHAPES, GraphWriter
 from meshwright.strategies.ir.graph import op_name, value
 from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
 
@@ -46,77 +46,79 @@ class Tracked:
         return self if self.view is None else self.view.base.owner
 
 
-def current(speller: Speller, tensor: Tracked) -> fx.Node:
+def current(writer: GraphWriter, tensor: Tracked) -> fx.Node:
     if (view := tensor.view) is not None and tensor.version != tensor.owner.version:
-        base = current(speller, view.base)
-        result = speller.spell(view.op, (speller.detach(base) if view.cuts_gradient else base, *view.args), view.kwargs)
+        base = current(writer, view.base)
+        result = writer.write_call(
+            view.op, (writer.detach(base) if view.cuts_gradient else base, *view.args), view.kwargs
+        )
         tensor.node, tensor.version = result if view.part is None else result[view.part], tensor.owner.version
     return tensor.node
 
 
-def write(speller: Speller, tensor: Tracked, new: fx.Node, with_gradient: bool) -> None:
+def write(writer: GraphWriter, tensor: Tracked, new: fx.Node, with_gradient: bool) -> None:
     owner, changed = tensor.owner, []
     if owner.state_name is not None:
         raise NotCapturedError(f"it changes {owner.state_name} as it runs. Keep forward free of state")
-    old = current(speller, tensor)
-    new = speller.cast(new, value(old).dtype)
+    old = current(writer, tensor)
+    new = writer.cast(new, value(old).dtype)
     if value(new).shape != value(old).shape:
-        new = speller.call(aten.expand.default, new, list(value(old).shape))
-    changed.append((tensor, new if with_gradient else _with_gradient_of(speller, old, new)))
+        new = writer.call(aten.expand.default, new, list(value(old).shape))
+    changed.append((tensor, new if with_gradient else _with_gradient_of(writer, old, new)))
     while (view := changed[-1][0].view) is not None:
-        old = current(speller, view.base)
-        new = _written_back(speller, view, old, changed[-1][1])
-        if view.cuts_gradient and old in speller.trained:
+        old = current(writer, view.base)
+        new = _written_back(writer, view, old, changed[-1][1])
+        if view.cuts_gradient and old in writer.trained:
             if view.op is aten.detach.default and (owner.maybe_saved or owner.maker not in _FORGETS_RESULT):
                 raise NotCapturedError(
                     "it writes through .data or detach() to a tensor that backward may read. Write to a clone()"
                 )
-            new = _with_gradient_of(speller, old, new)
+            new = _with_gradient_of(writer, old, new)
         elif view.cuts_gradient:
-            new = speller.detach(new)
+            new = writer.detach(new)
         changed.append((view.base, new))
     version = owner.version + 1
     for each, node in changed:
         each.node, each.version = node, version
 
 
-def _with_gradient_of(speller: Speller, old: fx.Node, new: fx.Node) -> fx.Node:
+def _with_gradient_of(writer: GraphWriter, old: fx.Node, new: fx.Node) -> fx.Node:
     """Autograd does not see a write that is made without gradient, so the old value's gradient passes through."""
-    if old not in speller.trained:
-        return speller.detach(new)
-    nothing = speller.call(aten.sub.Tensor, old, speller.detach(old))
-    return speller.call(aten.add.Tensor, speller.detach(new), speller.call(aten.nan_to_num.default, nothing))
+    if old not in writer.trained:
+        return writer.detach(new)
+    nothing = writer.call(aten.sub.Tensor, old, writer.detach(old))
+    return writer.call(aten.add.Tensor, writer.detach(new), writer.call(aten.nan_to_num.default, nothing))
 
 
-def _written_back(speller: Speller, view: View, base: fx.Node, new: fx.Node) -> fx.Node:
+def _written_back(writer: GraphWriter, view: View, base: fx.Node, new: fx.Node) -> fx.Node:
     """The base, with the view's part of it replaced."""
     op, named = view.op.overloadpacket, named_arguments(view.op, (base, *view.args), view.kwargs)
     if op in _SAME_ORDER and (value(new).numel(), value(new).dtype) == (value(base).numel(), value(base).dtype):
-        return speller.reshape(new, value(base).shape)
+        return writer.reshape(new, value(base).shape)
     if op in _SCATTERS:
-        return speller.call(_SCATTERS[op].default, base, new, *list(named.values())[1:])
+        return writer.call(_SCATTERS[op].default, base, new, *list(named.values())[1:])
     if op in _INVERSES:
-        return speller.spell(_INVERSES[op], (new,), {})
+        return writer.write_call(_INVERSES[op], (new,), {})
     if op in (aten.transpose, aten.t):
-        return speller.call(view.op, new, *view.args, **view.kwargs)
+        return writer.call(view.op, new, *view.args, **view.kwargs)
     if op is aten.permute:
         order = [dim % value(base).dim() for dim in named["dims"]]
-        return speller.call(view.op, new, [order.index(dim) for dim in range(len(order))])
+        return writer.call(view.op, new, [order.index(dim) for dim in range(len(order))])
     if op is aten.unbind:
-        return speller.call(aten.select_scatter.default, base, new, named["dim"], view.part)
+        return writer.call(aten.select_scatter.default, base, new, named["dim"], view.part)
     if op in (aten.split, aten.split_with_sizes, aten.chunk):
         dim, parts = named["dim"], view.op(value(base), *view.args, **view.kwargs)
         start = sum(part.shape[dim] for part in parts[: view.part])
-        return speller.call(aten.slice_scatter.default, base, new, dim, start, start + value(new).shape[dim])
+        return writer.call(aten.slice_scatter.default, base, new, dim, start, start + value(new).shape[dim])
     raise NotCapturedError(f"it writes to a view that {op_name(view.op)} made. Write to a clone()")
 
 
-def new_value(speller: Speller, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+def new_value(writer: GraphWriter, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
     """What an in-place call, or one with `out=`, leaves in its tensor. It may still need to be broadcast."""
     if op.overloadpacket in (aten.copy_, aten.fill_, aten.zero_):
         source = args[1] if len(args) > 1 else 0
-        return source if isinstance(source, fx.Node) else speller.full([], source, value(args[0]).dtype)
-    return speller.spell(functional_twin(op), args, {key: item for key, item in kwargs.items() if key != "out"})
+        return source if isinstance(source, fx.Node) else writer.full([], source, value(args[0]).dtype)
+    return writer.write_call(functional_twin(op), args, {key: item for key, item in kwargs.items() if key != "out"})
 
 
 @functools.cache

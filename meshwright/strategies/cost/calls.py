@@ -16,13 +16,13 @@ from meshwright.strategies.torch_private import TorchDispatchMode
 _REGION_CALLS = 8  # entering a compiled region costs about as much as this many ATen calls
 
 
-class Layout(NamedTuple):
+class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "Strided":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 class Result(NamedTuple):
     """A call's storages are numbered: first its tensor arguments', then those that it allocates."""
 
-    layout: Layout
+    layout: Strided
     storage: int
 
 
@@ -46,7 +46,7 @@ class CallCost(NamedTuple):
 
 @functools.lru_cache(maxsize=16384)
 def cost_of_call(target: Callable[..., Any], args: Hashable, kwargs: tuple[tuple[str, Any], ...] = ()) -> CallCost:
-    """The arguments have a Layout in place of each tensor, and tuples in place of lists."""
+    """The arguments have a Strided in place of each tensor, and tuples in place of lists."""
     with torch.inference_mode(False), torch.no_grad():  # inference mode would hide what composite ops call
         given, named = _meta(args), {key: _meta(item) for key, item in kwargs}
         with _Watcher() as watcher:
@@ -61,7 +61,7 @@ def cost_of_call(target: Callable[..., Any], args: Hashable, kwargs: tuple[tuple
             return None
         if not any(item.untyped_storage() is known for known in storages):
             storages.append(item.untyped_storage())
-        return Result(Layout.of(item), [id(known) for known in storages].index(id(item.untyped_storage())))
+        return Result(Strided.of(item), [id(known) for known in storages].index(id(item.untyped_storage())))
 
     results = describe(result)
     allocated = tuple(storage.nbytes() for storage in storages[len(inputs) :])
@@ -78,7 +78,7 @@ def cost_of_call(target: Callable[..., Any], args: Hashable, kwargs: tuple[tuple
 
 
 def _meta(item: Any) -> Any:
-    if isinstance(item, Layout):
+    if isinstance(item, Strided):
         return torch.empty_strided(item.shape, item.strides, dtype=item.dtype, device=META)
     if isinstance(item, tuple):
         return [_meta(part) for part in item]

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ClusterConfig
@@ -31,7 +31,7 @@ def amounts(work: Work) -> tuple[float, ...]:
     return 1, work.flops, work.bytes, max(0, work.bytes - CACHE_BYTES)
 
 
-class Wire(NamedTuple):
+class LinkRate(NamedTuple):
     latency: float
     seconds_per_byte: float
 
@@ -41,9 +41,9 @@ class Machine:
     """A rank's rates by kind of work, and its wires by call: `all_reduce`, `all_gather`, `reduce_scatter`, `send`."""
 
     rates: Mapping[str, Rate]
-    links: Mapping[str, Wire]  # within a node
+    links: Mapping[str, LinkRate]  # within a node
     peak_flops: Mapping[int, float]  # by the operands' item size
-    network: Wire = field(default=Wire(0, 0))
+    network: LinkRate = field(default=LinkRate(0, 0))
     devices_per_node: int = 2**31
     overlaps: bool = True  # a CPU moves data with the cores that compute
 
@@ -65,10 +65,10 @@ class Machine:
             rates[f"product{suffix}"] = Rate(_GPU_LAUNCH_S, flop[size], byte)
             fused = Rate(_GPU_LAUNCH_S, flop[size] / _FUSED_ATTENTION_SHARE, byte)
             rates |= dict.fromkeys((f"attention{suffix}", f"attention_backward{suffix}"), fused)
-        link = Wire(given["link_latency_us"] * 1e-6, link_byte)
+        link = LinkRate(given["link_latency_us"] * 1e-6, link_byte)
         links = dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "send"), link)
         return cls(
-            rates, links, peaks, Wire(given["network_latency_us"] * 1e-6, network_byte), given["devices_per_node"]
+            rates, links, peaks, LinkRate(given["network_latency_us"] * 1e-6, network_byte), given["devices_per_node"]
         )
 
     def compute_seconds(self, work: Work) -> float:
@@ -79,7 +79,7 @@ class Machine:
         nodes = Counter(rank // self.devices_per_node for rank in members)
         return len(nodes), round(len(members) / len(nodes))
 
-    def collective_seconds(self, op: str, size: float, spread: tuple[int, int]) -> float:
+    def collective_seconds(self, op: str, size: Any, spread: tuple[int, int]) -> Any:
         """A ring within each node and then between the nodes, where each member uses its own network port."""
         nodes, local = spread
         link = self.links[op]

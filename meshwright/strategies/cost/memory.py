@@ -1,5 +1,6 @@
 """A rank's peak of live tensor bytes, from its programs' costs in its order of tasks."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshwright.strategies.cost.programs import RankCost
@@ -21,17 +22,27 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def transfer_sizes(plan: Plan, mp: int) -> dict[tuple[str, int], int]:
+class Capacity(NamedTuple):
+    """The memory of each rank. Ranks that draw on one pool need only fit on average."""
+
+    bytes: float
+    pooled: bool = False
+
+    def needed(self, peaks: Sequence[float]) -> float:
+        return sum(peaks) / len(peaks) if self.pooled else max(peaks)
+
+
+def transfer_sizes(plan: Plan, variant: int) -> dict[tuple[str, int], int]:
     """The bytes that a chunk receives for one micro-batch, by (direction, chunk)."""
     return {
         key: sum(spec.bytes for spec in specs.values())
         for stage in plan.stages
-        for key, specs in stage.variants[mp].incoming.items()
+        for key, specs in stage.variants[variant].incoming.items()
     }
 
 
-def peak_memory(plan: Plan, stage: int, mp: int, cost: RankCost) -> Memory:
-    sizes = transfer_sizes(plan, mp)
+def peak_memory(plan: Plan, stage: int, variant: int, cost: RankCost) -> Memory:
+    sizes = transfer_sizes(plan, variant)
 
     def size(transfer: Transfer) -> int:
         return sizes[transfer.direction, transfer.target.chunk]

@@ -22,7 +22,7 @@ class RankTotals(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanCosts:
-    """By stage and mp coordinate. Ranks that differ only on dp cost the same."""
+    """By stage and index in a replica. Ranks that differ only on dp cost the same."""
 
     plan: Plan
     ranks: tuple[tuple[RankCost, ...], ...]
@@ -34,8 +34,9 @@ class PlanCosts:
         for index, stage in enumerate(plan.stages):
             keys = [id(variant) for variant in stage.variants]
             firsts = {key: keys.index(key) for key in keys}
-            costs = {key: cost_of_rank(stage.variants[mp], plan.mesh.dp, fused_attention) for key, mp in firsts.items()}
-            sums = {key: _totals(plan, index, mp, costs[key]) for key, mp in firsts.items()}
+            state = plan.mesh.dp, len(plan.optimizer_state), fused_attention
+            costs = {key: cost_of_rank(stage.variants[first], *state) for key, first in firsts.items()}
+            sums = {key: _totals(plan, index, first, costs[key]) for key, first in firsts.items()}
             ranks.append(tuple(costs.values()))
             totals.append(tuple(sums[key] for key in keys))
         return cls(plan, tuple(ranks), tuple(totals))
@@ -57,7 +58,7 @@ class PlanCosts:
         return flops / (seconds * plan.mesh.size * machine.peak_flops[2 if plan.low_precision else 4])
 
 
-def _totals(plan: Plan, stage: int, mp: int, cost: RankCost) -> RankTotals:
+def _totals(plan: Plan, stage: int, variant: int, cost: RankCost) -> RankTotals:
     flops, sizes = 0.0, Counter[str]()
     for (role, _), program in cost.programs.items():
         runs = {"setup": 0, "lr": 1, "optimizer": 1}.get(role, plan.micro_batches)
@@ -65,4 +66,4 @@ def _totals(plan: Plan, stage: int, mp: int, cost: RankCost) -> RankTotals:
         for step in program.steps:
             if isinstance(step, Start):
                 sizes[f"{step.op}({step.group})"] += step.bytes * (1 if step.last_only else runs)
-    return RankTotals(peak_memory(plan, stage, mp, cost), flops, dict(sizes))
+    return RankTotals(peak_memory(plan, stage, variant, cost), flops, dict(sizes))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from meshwright.strategies.cost.calls import Layout, Result, cost_of_call
+from meshwright.strategies.cost.calls import Result, Strided, cost_of_call
 from meshwright.strategies.cost.work import Work, saved_scores, unfused
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, op_name, operands, site, value
@@ -73,25 +73,25 @@ class _Storage:
 
 
 class _Held(NamedTuple):
-    layout: Layout
+    layout: Strided
     storage: _Storage
 
 
-def cost_of_rank(variant: Variant, dp: int, fused_attention: bool = True) -> RankCost:
+def cost_of_rank(variant: Variant, dp: int, state_tensors: int, fused_attention: bool) -> RankCost:
     assert isinstance(variant, GraphVariant), "costs are read in the process that compiled the plan"
-    walk = _Walk(variant, fused_attention)
+    walk = _Walk(variant, state_tensors, fused_attention)
     programs = {key: walk.program(nodes) for key, nodes in variant.nodes.items()}
     weights, gradients = (
         sum(spec.bytes for name, spec in variant.buffers.items() if name.startswith(prefix))
         for prefix in ("weights:", "gradients:")
     )
-    moments = sum(2 * len(bucket.held(1, 0, dp)) * bucket.dtype.itemsize for bucket in variant.buckets)
-    return RankCost(programs, weights, gradients, moments, programs["setup", 0].kept - weights - gradients)
+    state = sum(state_tensors * len(bucket.held(1, 0, dp)) * bucket.dtype.itemsize for bucket in variant.buckets)
+    return RankCost(programs, weights, gradients, state, programs["setup", 0].kept - weights - gradients)
 
 
 class _Walk:
-    def __init__(self, variant: GraphVariant, fused_attention: bool) -> None:
-        self.buckets, self.fused_attention = variant.buckets, fused_attention
+    def __init__(self, variant: GraphVariant, state_tensors: int, fused_attention: bool) -> None:
+        self.state_tensors, self.fused_attention = state_tensors, fused_attention
         self.values: dict[fx.Node, Any] = {}
         self.holders: Counter[_Storage] = Counter()
         self.live = 0
@@ -141,14 +141,16 @@ class _Walk:
             steps.append(Start(node.name, op_name(target), arguments(node)[1], size, last_only))
             return [result, inputs[0]], 0
         if target is ops.own_shard:
-            return _Held(Layout.of(value(node)), inputs[0].storage), 0
+            return _Held(Strided.of(value(node)), inputs[0].storage), 0
         if target in ops.STATE_OPS:
-            flats = [self.values[x] for x in arguments(node)[0]]
-            size = sum(x.layout.bytes for x, bucket in zip(flats, self.buckets, strict=True) if bucket.updated_here)
-            # AdamW reads weights, gradients and both moments, and writes all but the gradients.
-            work = Work("update", bytes=7 * size) if target is ops.adamw else Work("stream", bytes=size)
-            steps.append(Run((work, *[Work("call")] * _STATE_CALLS * (1 + len(flats))), last_only))
-            return flats if target is ops.adamw else _fresh(value(node)), 0
+            is_update = target is ops.update
+            size = sum(self.values[x].layout.bytes for x in arguments(node)[is_update] if x is not None)
+            # An update reads weights, gradients and the state, and writes all but the gradients.
+            work = (
+                Work("update", bytes=(3 + 2 * self.state_tensors) * size) if is_update else Work("stream", bytes=size)
+            )
+            steps.append(Run((work, *[Work("call")] * _STATE_CALLS * (1 + len(arguments(node)[0]))), last_only))
+            return [self.values[x] for x in arguments(node)[0]] if is_update else _fresh(value(node)), 0
         return self._call(node, inputs, steps)
 
     def _call(self, node: fx.Node, inputs: list[Any], steps: list[Run | Start | Wait]) -> tuple[Any, int]:
@@ -188,7 +190,7 @@ def _outlives_its_uses(node: fx.Node) -> bool:
 def _fresh(like: Any) -> Any:
     if not isinstance(like, Tensor):
         return None
-    layout = Layout.of(like)
+    layout = Strided.of(like)
     return _Held(layout, _Storage(layout.bytes))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshwright.strategies.cost.machine import Machine
 from meshwright.strategies.cost.memory import transfer_sizes
 from meshwright.strategies.cost.programs import ProgramCost, RankCost, Run, Start
-from meshwright.strategies.ir.mesh import AXES, Coordinate, Mesh
+from meshwright.strategies.ir.mesh import Mesh, spans_stages
 from meshwright.strategies.plan import Plan
 from meshwright.strategies.schedule.order import Exchange, Transfer
 from meshwright.strategies.schedule.tasks import Task
@@ -41,7 +41,7 @@ class StepTime(NamedTuple):
 
 def spread_on(machine: Machine, mesh: Mesh, stage: int) -> Spread:
     """The worse of the groups of the stage's first and last rank."""
-    ends = [mesh.rank(Coordinate(0, 0, stage)), mesh.rank(Coordinate(mesh.dp - 1, mesh.mp - 1, stage))]
+    ends = [stage * mesh.size // mesh.pp, (stage + 1) * mesh.size // mesh.pp - 1]
     return functools.cache(lambda group: max(machine.spread(mesh.members(group, rank)) for rank in ends))
 
 
@@ -57,7 +57,7 @@ def program_seconds(program: ProgramCost, machine: Machine, spread: Spread) -> S
             seconds = machine.collective_seconds(step.op, step.bytes, spread(step.group))
             if step.last_only:
                 late, late_end = late + seconds, max(now, late_end) + seconds
-            elif step.group not in AXES:
+            elif spans_stages(step.group):
                 joint += seconds
             elif machine.overlaps:
                 ends[step.name] = wire_free = max(now, wire_free) + seconds

@@ -13,25 +13,29 @@ from typing import Any
 from torch import fx
 
 from meshwright.strategies.deepspeed import kernels
-from meshwright.strategies.deepspeed.lowering import Block, Forward
 from meshwright.strategies.deepspeed.own_backward import lower_own_backward
-from meshwright.strategies.differentiate.attention import local_operands
+from meshwright.strategies.differentiate.attention import local_call
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
+from meshwright.strategies.differentiate.objective import chunk_rows
+from meshwright.strategies.differentiate.rules import lower, lower_by_autograd
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, arguments, operands, placements, site, substituted, value
-from meshwright.strategies.ir.mesh import AXES, Replicate, Shard
-from meshwright.strategies.ir.model_graph import ModelGraph
+from meshwright.strategies.ir.graph import Role, arguments, operands, placements, site, value
+from meshwright.strategies.ir.lowering import Block, Forward
+from meshwright.strategies.ir.mesh import AXES, PIPELINE, Coordinate, Replicate
+from meshwright.strategies.ir.model_graph import Chunk, ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import attention, dropout, shards
+from meshwright.strategies.kernels import activation, attention
 from meshwright.strategies.partition.codegen import SourceWriter
-from meshwright.strategies.split import Chunk
 from meshwright.strategies.torch_private import aten
 
 
-def lower_forward(model: ModelGraph, chunk: Chunk, mp: int, device: str, recomputed: Mapping[int, str]) -> Forward:
-    """For the ranks whose shards are shaped like those at coordinate `mp`. `recomputed` gives layers their modes."""
-    stage = StageGraph(fx.Graph(), model.mesh, chunk.index, mp, device, model.layers)
+def lower_forward(
+    model: ModelGraph, chunk: Chunk, at: Coordinate, device: str, recomputed: Mapping[int, str]
+) -> Forward:
+    """For the ranks whose shards are shaped like those at this coordinate. `recomputed` gives layers their modes."""
+    stage = StageGraph(fx.Graph(), model.mesh, at.on(PIPELINE, chunk.index), device, model.layers)
     builder = LocalBuilder(stage, model)
+    builder.trained = set()  # so that the rules emit no more than the forward
     builder.read_coordinates()
     for node in chunk.received:
         builder.local[node] = builder.read(f"activation:{node.name}", builder.local_spec(node), Role.FORWARD)
@@ -110,81 +114,39 @@ def _comm(builder: LocalBuilder) -> fx.Node:
 
 
 def _lower(builder: LocalBuilder, node: fx.Node) -> Any:
-    return _RULES.get(node.target, _as_it_is)(builder, node)
-
-
-def _as_it_is(builder: LocalBuilder, node: fx.Node) -> Any:
-    args, kwargs = substituted(node, builder.local.__getitem__)
-    if node.target in (aten.reshape.default, aten.expand.default):
-        args = (args[0], list(builder.local_spec(node).shape))
-    result = builder.call(node.target, *args, **kwargs)
-    return builder.unpack(result) if isinstance(value(result), list) else result
-
-
-def _getitem(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    several, index = arguments(node)
-    return builder.local[several][index]
-
-
-def _reshard(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    (x,) = operands(node)
-    return builder.reshard(builder.local[x], placements(x), placements(node))
-
-
-def _joined_linear(builder: LocalBuilder, node: fx.Node) -> list[fx.Node]:
-    x, weights, biases = substituted(node, builder.local.__getitem__)[0]
-    weight, bias = (builder.call(aten.cat.default, list(parts)) if parts else None for parts in (weights, biases))
-    joined, sizes = builder.call(ops.linear, x, weight, bias), [len(value(part)) for part in weights]
-    return builder.unpack(builder.call(aten.split_with_sizes.default, joined, sizes, -1))
+    """By the torch engine's rules, except where autograd needs to be told what their pullbacks know."""
+    if node.target in _FOR_AUTOGRAD:
+        return _FOR_AUTOGRAD[node.target](builder, node)
+    last, result = next(iter(reversed(builder.graph.nodes))), lower(builder, node)[0]
+    while (last := last.next).op != "root":
+        last.target = _DIFFERENTIABLE.get(last.target, last.target)
+    return result
 
 
 def _embedding(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    weight, ids, padding_id = substituted(node, builder.local.__getitem__)[0]
-    start = builder.start(placements(operands(node)[0]), 0)
-    if not isinstance(start, fx.Node):
-        return builder.call(aten.embedding.default, weight, ids, padding_id)
-    rows, inside = builder.unpack(builder.call(shards.local_ids, ids, start, len(value(weight))))
-    result = builder.call(shards.zero_rows, builder.call(aten.embedding.default, weight, rows), inside)
+    (_, ids, padding_id), result = arguments(node), lower(builder, node)[0]
     if padding_id < 0:
         return result
-    return builder.call(kernels.hold_rows, result, builder.call(aten.ne.Scalar, ids, padding_id))
-
-
-def _dropout(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    x = operands(node)[0]
-    return builder.call(dropout.apply_mask, builder.local[x], *builder.dropout_mask(node, x))
-
-
-def _gelu(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    x = builder.local[operands(node)[0]]
-    if builder.stage.device == "cpu" and node.kwargs.get("approximate") == "tanh" and value(x).dtype.itemsize >= 4:
-        return builder.call(kernels.gelu, x, val=value(x))
-    return _as_it_is(builder, node)
+    return builder.call(kernels.hold_rows, result, builder.call(aten.ne.Scalar, builder.local[ids], padding_id))
 
 
 def _attention(builder: LocalBuilder, node: fx.Node) -> fx.Node:
-    q, k, _, _, causal, scale, rate, _ = arguments(node)
-    if not rate:
-        return _as_it_is(builder, node)
-    inputs, mask, structure = local_operands(builder, node)
-    qkv, drop = [builder.local[x] for x in inputs], builder.dropout_mask(node, q, value(k).shape[-2])
-    return builder.call(attention.explicit_attention, qkv, mask, causal, scale, *drop, **structure)
+    if not arguments(node)[6]:  # without dropout, torch chooses the kernel
+        return lower_by_autograd(builder, node)[0]
+    _, args, structure = local_call(builder, node)
+    return builder.call(attention.explicit_attention, *args, **structure)
 
 
 def _loss(builder: LocalBuilder, node: fx.Node) -> fx.Node:
     if node.target is ops.cross_entropy:
-        (x, targets), weight, bias, chunk_rows = arguments(node), None, None, math.inf
-        start = builder.start(placements(x), value(x).dim() - 1)
+        (x, targets), weight, bias = arguments(node), None, None
+        start, sizes = builder.start(placements(x), value(x).dim() - 1), [value(builder.local[targets]).numel()]
     else:
-        x, weight, bias, targets, chunk_bytes = arguments(node)
-        start, split = builder.start(placements(weight), 0), placements(weight).mp
-        widest = max(split.sizes) if isinstance(split, Shard) else len(value(weight))  # the same on every rank
-        chunk_rows = max(1, chunk_bytes // (4 * widest))
-    rows, mesh = value(builder.local[targets]).numel(), builder.stage.mesh
-    sizes = list(Shard.balanced(0, rows, max(1, math.ceil(rows / chunk_rows))).sizes)
+        x, weight, bias, targets, _ = arguments(node)
+        start, sizes = builder.start(placements(weight), 0), chunk_rows(builder, node)
     # Ranks that all work out the same loss each start backward from a share of it.
-    alike = [axis for axis in AXES if all(placements(operand)[axis] == Replicate() for operand in operands(node))]
-    shares = math.prod(getattr(mesh, axis) for axis in alike)
+    copied_on = [axis for axis in AXES if all(placements(operand)[axis] == Replicate() for operand in operands(node))]
+    shares = math.prod(builder.stage.mesh[axis] for axis in copied_on)
     seed = builder.call(aten.div.Scalar, builder.read("loss_weight", SCALAR, Role.FORWARD), shares)
     local = (operand and builder.local[operand] for operand in (x, weight, bias, targets))
     return builder.call(kernels.summed_loss, *local, seed, start, sizes, _comm(builder), val=SCALAR.empty())
@@ -195,17 +157,14 @@ def _fetch(builder: LocalBuilder, node: fx.Node) -> fx.Node:
     args = (builder.read("fetcher", None, Role.FORWARD), name, builder.local[x])
     if not gradient:
         return builder.call(kernels.fetch_value, *args, val=None)
-    axes = [axis for axis in AXES if getattr(builder.stage.mesh, axis) > 1 and placements(x)[axis] == Replicate()]
+    axes = [axis for axis in builder.stage.mesh.split_axes if placements(x)[axis] == Replicate()]
     return builder.call(kernels.fetch_gradient, *args, axes, val=None)
 
 
-_RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Any]] = {
-    operator.getitem: _getitem,
-    ops.reshard: _reshard,
-    ops.joined_linear: _joined_linear,
+_DIFFERENTIABLE: dict[Any, Any] = {aten.linear.default: ops.linear, activation.gelu: kernels.gelu}
+_FOR_AUTOGRAD: dict[Any, Callable[[LocalBuilder, fx.Node], Any]] = {
+    aten.detach.default: lambda builder, node: lower_by_autograd(builder, node)[0],
     ops.embedding: _embedding,
-    ops.dropout: _dropout,
-    aten.gelu.default: _gelu,
     ops.attention: _attention,
     ops.cross_entropy: _loss,
     ops.linear_cross_entropy: _loss,

@@ -12,17 +12,17 @@ from meshwright.strategies.kernels import activation, gradients, loss, shards
 
 class _Gelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, None]:
         y, slope = activation.gelu(x)
         ctx.save_for_backward(slope)
-        return y
+        return y, None
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor, _: None) -> Tensor:
         return activation.gelu_backward(gradient, *ctx.saved_tensors)
 
 
-def gelu(x: Tensor) -> Tensor:
+def gelu(x: Tensor) -> tuple[Tensor, None]:
     return _Gelu.apply(x)
 
 

@@ -6,31 +6,21 @@ from typing import Any
 
 import torch
 
-from meshwright.conf.deepspeed_keys import nested, tuning_options, why_not_passed
+from meshwright.conf.deepspeed.keys import nested, tuning_options, why_not_passed
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.deepspeed.forward import lower_forward
-from meshwright.strategies.deepspeed.lowering import Lowering
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, placements, site, value
-from meshwright.strategies.ir.mesh import AXES, Partial
-from meshwright.strategies.ir.model_graph import ModelGraph
-from meshwright.strategies.passes.amp import Amp
-from meshwright.strategies.passes.base import PassBase, PassLevel
-from meshwright.strategies.passes.fuse_linear_cross_entropy import FuseLinearCrossEntropy
-from meshwright.strategies.passes.fuse_qkv import FuseQKV
+from meshwright.strategies.ir.lowering import Lowering
+from meshwright.strategies.ir.mesh import AXES, Coordinate, Mesh, Partial
+from meshwright.strategies.ir.model_graph import Chunk, ModelGraph
+from meshwright.strategies.passes.base import PassBase
 from meshwright.strategies.passes.recompute import Recompute
-from meshwright.strategies.passes.sequence_parallel import SequenceParallel
 from meshwright.strategies.passes.sharding import Sharding
-from meshwright.strategies.split import Chunk
 
-_LOWERED = (Amp, FuseLinearCrossEntropy, FuseQKV, Recompute, SequenceParallel, Sharding)
 _LARGEST_BUCKET = 50_000_000  # elements; DeepSpeed would allocate ten times this, whatever the model
 _NEVER = 10**12  # steps, or elements
-
-
-def applies_on_deepspeed(each: PassBase) -> bool:
-    return type(each) in _LOWERED or (each.on_deepspeed and each.level is PassLevel.MODEL)
 
 
 def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
@@ -41,6 +31,10 @@ def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
         fault = f"parallel.schedule={parallel.schedule}, as its only schedule is 1f1b. Set parallel.schedule=1f1b"
     elif parallel.pp > 1 and stage > 1:
         fault = f"ZeRO-{stage} (passes.sharding.stage={stage}) under parallel.pp={parallel.pp}. Use stage 0 or 1"
+    elif others := [axis for axis in Mesh.of(parallel).split_axes if axis not in ("dp", "mp")]:
+        fault = f"parallel.{others[0]}. Leave it at 1"
+    elif config.optim.name != "adamw":
+        fault = f"optim.name={config.optim.name}. Set optim.name=adamw"
     else:
         fault = None
     if fault:
@@ -54,9 +48,13 @@ def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
 
 
 def lower_onto_deepspeed(
-    model: ModelGraph, chunks: Sequence[Chunk], alike: Sequence[int], config: Config, passes: Sequence[PassBase]
+    model: ModelGraph,
+    chunks: Sequence[Chunk],
+    stand_ins: Sequence[Coordinate],
+    config: Config,
+    passes: Sequence[PassBase],
 ) -> Lowering:
-    """`alike` gives each mp coordinate the first one with the same shapes."""
+    """`stand_ins` gives each rank of a replica the first one with the same shapes."""
     for node in (node for chunk in chunks for node in chunk.sent if not value(node).is_floating_point()):
         raise ConfigError(
             f"engine=deepspeed passes only floating-point values between stages, but {site(node).module} yields "
@@ -67,6 +65,8 @@ def lower_onto_deepspeed(
             raise ConfigError(
                 f"engine=deepspeed trains float32 parameters, but {name} is {value(node).dtype}. Use engine=torch."
             )
+    for summand in model.objective()[1:]:
+        raise ConfigError(f"engine=deepspeed trains the cross entropy alone, without {summand.name}. Use engine=torch.")
     recomputed = {
         layer: each.mode
         for each in passes
@@ -75,13 +75,13 @@ def lower_onto_deepspeed(
     }
     forwards = []
     for chunk in chunks:
-        variants = {mp: lower_forward(model, chunk, mp, config.device, recomputed) for mp in set(alike)}
-        forwards.append(tuple(variants[mp] for mp in alike))
+        variants = {at: lower_forward(model, chunk, at, config.device, recomputed) for at in set(stand_ins)}
+        forwards.append(tuple(variants[at] for at in stand_ins))
     loss, elements = model.loss, sum(value(node).numel() for node in model.inputs("parameter").values())
     return Lowering(
-        ds_config=_ds_config(config, _zero_stage(passes), elements, uneven=len(set(alike)) > 1),
+        ds_config=_ds_config(config, _zero_stage(passes), elements, uneven=len(set(stand_ins)) > 1),
         forwards=tuple(forwards),
-        loss_copies=math.prod(getattr(model.mesh, axis) for axis in AXES if placements(loss)[axis] != Partial()),
+        loss_copies=math.prod(model.mesh[axis] for axis in AXES if placements(loss)[axis] != Partial()),
         loss_scaling=(arguments(loss)[1], arguments(loss)[2]) if loss.target is ops.scale_loss else None,
     )
 

@@ -13,7 +13,6 @@ from meshwright.strategies.differentiate.local import LocalBuilder
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import is_linear_in
 from meshwright.strategies.ir.graph import ancestors, arguments, operands, placements, value
-from meshwright.strategies.ir.mesh import AXES
 from meshwright.strategies.native import Region
 from meshwright.strategies.torch_private import aten
 
@@ -48,7 +47,7 @@ def _takes_partial_gradients(builder: LocalBuilder, node: fx.Node, steps: Sequen
     pairs = [*map(operands, outgoing), *((step, operands(step)[0]) for step in reshards)]
     if any(placements(x).shards() != placements(y).shards() for x, y in pairs):
         return False
-    is_split = all(getattr(builder.stage.mesh, axis) == 1 or axis in placements(node).shards() for axis in AXES)
+    is_split = all(axis in placements(node).shards() for axis in builder.stage.mesh.split_axes)
     flow = {incoming, *steps}
     is_linear = all(is_linear_in(step, flow) for step in steps) and all(y in flow for _, y in pairs)
     return all(step.target is not ops.incoming_gradient for step in steps) and (

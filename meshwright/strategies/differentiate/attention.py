@@ -46,23 +46,22 @@ def choose_kernels(gpu: Gpu | None, qkv: list[Tensor], masked: bool, causal: boo
     return _BLOCKED if structure or (masked and k.shape[2] % 8) else _EFFICIENT
 
 
-def local_operands(builder: LocalBuilder, node: fx.Node) -> tuple[list[fx.Node], fx.Node | None, dict[str, Any]]:
-    """q, k, v and any sinks, of the placed graph; the local additive mask; and the rest of the structure."""
-    *qkv, mask = arguments(node)[:4]
+def local_call(builder: LocalBuilder, node: fx.Node) -> tuple[list[fx.Node], tuple[Any, ...], dict[str, Any]]:
+    """q, k, v and any sinks, of the placed graph; and the local args and kwargs of `explicit_attention`."""
+    *inputs, mask, causal, scale, rate, _ = arguments(node)
     structure: dict[str, Any] = dict(node.kwargs)
-    qkv += [structure.pop("sinks")] if "sinks" in structure else []
-    return qkv, mask and builder.call(attention.additive_mask, builder.local[mask], value(qkv[0]).dtype), structure
+    inputs += [structure.pop("sinks")] if "sinks" in structure else []
+    mask = mask and builder.call(attention.additive_mask, builder.local[mask], value(inputs[0]).dtype)
+    drop = builder.dropout_mask(node, inputs[0], value(inputs[1]).shape[-2]) if rate else ()
+    return inputs, ([builder.local[x] for x in inputs], mask, causal, scale, *drop), structure
 
 
 def lower_attention(builder: LocalBuilder, node: fx.Node) -> Lowered:
-    q, k, _, whole_mask, causal, scale, rate, _ = arguments(node)
-    inputs, mask, structure = local_operands(builder, node)
-    qkv = [builder.local[x] for x in inputs]
-    if rate or builder.needs_gradient(whole_mask):
-        drop = builder.dropout_mask(node, q, value(k).shape[-2]) if rate else ()
-        inputs += [whole_mask] if whole_mask else []
+    inputs, args, structure = local_call(builder, node)
+    qkv, mask, causal, scale, *drop = args
+    if drop or builder.needs_gradient(arguments(node)[3]):
+        inputs += [arguments(node)[3]] if mask else []
         wanted = [*map(builder.needs_gradient, inputs), *[False] * len(drop)]
-        args = (qkv, mask, causal, scale, *drop)
         result, pullback = call_with_autograd(builder, attention.explicit_attention, args, structure, wanted)
         return result, lambda seed: pair_terms(inputs, pullback(seed))
     forward, backward = choose_kernels(builder.stage.gpu, list(map(value, qkv)), bool(mask), causal, set(structure))

@@ -12,12 +12,14 @@ from meshwright.strategies.torch_private import aten
 
 def fetch_parameters(stage: StageGraph, names: Sequence[str]) -> None:
     """Both are taken just before the update: the weights that the step used, and the unclipped gradient."""
-    builder, update, wanted = Builder(stage.graph), only_node(stage, ops.adamw), set(names)
+    builder, update, wanted = Builder(stage.graph), only_node(stage, ops.update), set(names)
     weights, gradients = arguments(update)[:2]
     for prefix, buffers in (("", weights), (GRADIENT_PREFIX, gradients)):
         for bucket, flat in zip(stage.buckets, buffers, strict=True):
             slots = [slot for slot in bucket.slots if prefix + slot.parameter.name in wanted]
             with builder.before(update):
+                if flat is None:  # a frozen bucket's gradients, or ones that another stage has
+                    continue
                 if slots and bucket.sharding:
                     flat = builder.call(
                         aten.flatten.using_ints, builder.collective(ops.all_gather, flat, "dp", stage.mesh.dp)

@@ -12,11 +12,10 @@ from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder, Pull
 from meshwright.strategies.differentiate.rules import lower
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, operands, placements, prune, site, value
-from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
-from meshwright.strategies.ir.model_graph import ModelGraph, Source
+from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placements, Replicate, Shard
+from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source, summand_of
 from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
 from meshwright.strategies.ir.views import cancel_views
-from meshwright.strategies.split import Chunk
 from meshwright.strategies.torch_private import aten
 
 
@@ -28,16 +27,16 @@ class Term(NamedTuple):
 
 
 def differentiate(
-    model: ModelGraph, chunks: Sequence[Chunk], parameters: dict[str, Parameter], stage: int, mp: int, gpu: Gpu | None
+    model: ModelGraph, chunks: Sequence[Chunk], parameters: dict[str, Parameter], at: Coordinate, gpu: Gpu | None
 ) -> StageGraph:
-    """The joint graph of a stage's chunks, for the ranks whose shards are shaped like those at coordinate `mp`."""
-    joint = StageGraph(fx.Graph(), model.mesh, stage, mp, "cuda" if gpu else "cpu", model.layers, gpu)
+    """The joint graph of a stage's chunks, for the ranks whose shards are shaped like those at this coordinate."""
+    joint = StageGraph(fx.Graph(), model.mesh, at, "cuda" if gpu else "cpu", model.layers, gpu)
     builder = LocalBuilder(joint, model)
     builder.read_coordinates()
     views = {
         name: update.view_parameter(builder, parameter)
         for name, parameter in parameters.items()
-        if stage in parameter.stages
+        if at.pp in parameter.stages
     }
     loss_scale = update.read_loss_scale(builder, model.loss)
     walks = [_ChunkWalk(builder, chunk, views) for chunk in chunks]
@@ -50,11 +49,12 @@ def differentiate(
     gradients = {}
     for name in views:
         placed = _gradient_placements(parameters[name].placements, terms[name], may_stay_partial=True)
-        if gpu is not None and not gpu.deterministic and model.mesh.mp > 1 and placed.mp == Replicate():
+        if gpu is not None and not gpu.deterministic and parameters[name].trainable:
             # A GPU's kernels may round differently on each rank, so every copy takes the first rank's gradient.
-            placed = placed.on("mp", Partial())
+            for axis in set(parameters[name].copy_axes()) & set(model.mesh.split_axes):
+                placed = placed.on(axis, Partial())
         gradients[name] = (placed, [_reshard_in_place(builder, term, placed) for term in terms[name]])
-    update.emit_update(builder, [parameters[name] for name in views], gradients, model.loss, loss_scale)
+    update.emit_update(builder, [parameters[name] for name in views], gradients, model, loss_scale)
     cancel_views(joint.graph)
     prune(joint.graph)
     return joint
@@ -134,7 +134,7 @@ class _ChunkWalk:
         placed = _dual(placements(node))
         seed: fx.Node | list[fx.Node | None]
         if node.target in ops.LOSSES:
-            seed = builder.read("loss_weight", SCALAR, Role.LR)
+            seed = builder.read(f"per:{summand_of(node).divisor}", SCALAR, Role.LR)
             seed = seed if loss_scale is None else builder.call(aten.mul.Tensor, seed, loss_scale)
         elif isinstance(value(node), list):
             parts = {arguments(user)[1]: user for user in node.users if user.target is operator.getitem}
@@ -144,7 +144,7 @@ class _ChunkWalk:
             ]
         elif self.terms[node]:
             # Off the activations' path, a partial gradient flows on, to be reduced once a step with its parameter's.
-            off_path = builder.sources[node] is not Source.ACTIVATION and not _is_split(node, "mp", "dp")
+            off_path = builder.sources[node] is not Source.ACTIVATION and not _is_split(node, *AXES)
             placed = _gradient_placements(placements(node), self.terms[node], may_stay_partial=off_path)
             seed = self._total(node, placed)
         else:
@@ -170,10 +170,10 @@ class _ChunkWalk:
         builder, spec = self.builder, self.builder.local_spec(node)
         if not self.terms[node]:
             return builder.call(aten.zeros_like.default, self.local[node])
-        alike: dict[Placements, list[fx.Node]] = defaultdict(list)
+        by_placements: dict[Placements, list[fx.Node]] = defaultdict(list)
         for term in self.terms[node]:
-            alike[term.placements].append(term.local)
-        sums = [builder.reshard(builder.add(terms), have, want) for have, terms in alike.items()]
+            by_placements[term.placements].append(term.local)
+        sums = [builder.reshard(builder.add(terms), have, want) for have, terms in by_placements.items()]
         return builder.add([builder.cast(total, spec.dtype) for total in sums])
 
     def _fetch_gradient(self, node: fx.Node) -> None:
@@ -193,7 +193,7 @@ def _is_split(node: fx.Node, *axes: str) -> bool:
 
 def _dual(placed: Placements) -> Placements:
     """Every term of a partial sum gets the whole gradient."""
-    return Placements(*(Replicate() if isinstance(placed[axis], Partial) else placed[axis] for axis in AXES))
+    return Placements(**placed.shards())
 
 
 def _term_placements(node: fx.Node, x: fx.Node, seed: Placements) -> Placements:

@@ -9,7 +9,7 @@ from torch import fx
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import backward_nodes
 from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, placements, value
-from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placements, Replicate, Shard
+from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import dropout, shards
@@ -37,15 +37,14 @@ class LocalBuilder(Builder):
         self.sources, self.trained = model.sources(), model.trained()
         self.in_backward = backward_nodes(model.graph.nodes)
         self.local: dict[fx.Node, Any] = {}  # of the chunk at hand: placed node -> its local node, or a list of them
-        self.loss_terms: list[fx.Node] = []
+        self.sums: list[tuple[str, fx.Node, Placements]] = []  # each term of a summand, under its name
         self._reads: dict[tuple[str, int], fx.Node] = {}
 
     def needs_gradient(self, node: fx.Node | None) -> bool:
         return node in self.trained
 
     def local_spec(self, node: fx.Node) -> TensorSpec:
-        at = Coordinate(0, self.stage.mp, self.stage.stage)  # dp shards are all alike
-        return TensorSpec(placements(node).local_shape(value(node).shape, at), value(node).dtype)
+        return TensorSpec(placements(node).local_shape(value(node).shape, self.stage.at), value(node).dtype)
 
     def read(self, name: str, spec: TensorSpec | None, role: Role) -> fx.Node:
         key = (name, self.site.chunk if role.per_micro_batch else 0)
@@ -60,11 +59,10 @@ class LocalBuilder(Builder):
 
     def start(self, placed: Placements, dim: int) -> fx.Node | int:
         """Where this rank's part of a dim starts."""
-        for axis, shard in placed.shards().items():
-            if shard.dim == dim:
-                with self.at(role=Role.SETUP):
-                    return self.call(shards.shard_start, self.coordinates[axis], shard.sizes)
-        return 0
+        nested = {axis: shard for axis, shard in placed.shards().items() if shard.dim == dim}
+        with self.at(role=Role.SETUP):
+            starts = [self.call(shards.shard_start, self.coordinates[axis], nested[axis].sizes) for axis in nested]
+            return self.add(starts) if starts else 0
 
     def cast(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
         return x if value(x).dtype == dtype else self.call(ops.cast, x, dtype)
@@ -76,9 +74,9 @@ class LocalBuilder(Builder):
         return total
 
     def reshard(self, x: fx.Node, have: Placements, want: Placements) -> fx.Node:
-        """Gathers on both axes before it splits on either, as a dim may change hands."""
+        """Gathers on every axis before it splits on any, as a dim may change hands."""
         changes = [axis for axis in AXES if have[axis] != want[axis]]
-        for axis in changes:
+        for axis in reversed(changes):
             if isinstance(shard := have[axis], Shard):
                 x = self._gather(x, axis, shard)
         for axis in changes:
@@ -89,7 +87,7 @@ class LocalBuilder(Builder):
                 x = self._scatter(x, axis, target)
             elif isinstance(target, Shard):
                 start = self.start(Placements().on(axis, target), target.dim)
-                x = self.call(shards.take_shard, x, start, target.dim, self._size(axis, target))
+                x = self.call(shards.take_shard, x, start, target.dim, target.sizes[self.stage.at[axis]])
             elif isinstance(target, Replicate) and partial:
                 x = self.collective(ops.all_reduce, x, axis)
         return x
@@ -110,17 +108,14 @@ class LocalBuilder(Builder):
             keep = self.call(dropout.keep_mask, key, training, micro_batch, starts, number, shape, whole, rate, samples)
         return keep, self.call(dropout.keep_scale, training, rate)
 
-    def _size(self, axis: str, shard: Shard) -> int:
-        return shard.sizes[self.stage.mp if axis == "mp" else 0]
-
     def _gather(self, x: fx.Node, axis: str, shard: Shard) -> fx.Node:
-        if len(set(shard.sizes)) > 1:
+        if not shard.is_even:
             x = self.call(shards.pad_shard, x, shard.dim, max(shard.sizes))
         stacked = self.collective(ops.all_gather, x, axis, len(shard.sizes))
         return self.call(shards.join_shards, stacked, shard.dim, shard.sizes)
 
     def _scatter(self, x: fx.Node, axis: str, shard: Shard) -> fx.Node:
         x = self.collective(ops.reduce_scatter, self.call(shards.stack_shards, x, shard.dim, shard.sizes), axis)
-        if len(set(shard.sizes)) > 1:
-            x = self.call(aten.narrow.default, x, shard.dim, 0, self._size(axis, shard))
+        if not shard.is_even:
+            x = self.call(aten.narrow.default, x, shard.dim, 0, shard.sizes[self.stage.at[axis]])
         return x

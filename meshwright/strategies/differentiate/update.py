@@ -8,20 +8,21 @@ from torch import fx
 
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, placements, prune
-from meshwright.strategies.ir.mesh import AXES, WORLD, Coordinate, Partial, Placements, stage_group
+from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, prune
+from meshwright.strategies.ir.mesh import AXES, WORLD, Partial, Placements, stage_group
+from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, ModelGraph
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
 from meshwright.strategies.kernels import loss as loss_kernels
 from meshwright.strategies.kernels.shards import keep_on_first
 from meshwright.strategies.torch_private import aten
 
-LOSS_SUM = "loss_sum"
+LOSS_SUM = f"sum:{CROSS_ENTROPY.name}"
 LOSS_SCALE_HISTORY = "loss_scale_history"
 
 
 def view_parameter(builder: LocalBuilder, parameter: Parameter) -> fx.Node:
     """A parameter's local weights. `regroup` points the view at its bucket."""
-    shape = parameter.placements.local_shape(parameter.shape, Coordinate(0, builder.stage.mp, 0))
+    shape = parameter.placements.local_shape(parameter.shape, builder.stage.at)
     with builder.at(module=parameter.name):
         view = builder.call(ops.slot, None, 0, shape, val=TensorSpec(shape, parameter.dtype).empty())
     view.meta.update(parameter=parameter.name, placements=parameter.placements)
@@ -40,56 +41,56 @@ def emit_update(
     builder: LocalBuilder,
     parameters: Sequence[Parameter],
     gradients: dict[str, tuple[Placements, list[fx.Node]]],
-    loss: fx.Node,
+    model: ModelGraph,
     loss_scale: fx.Node | None,
 ) -> None:
     """`gradients` gives each parameter's terms and their placements. Each parameter starts in a bucket of its own."""
-    stage, buckets = builder.stage, []
+    stage, objective, buckets = builder.stage, model.objective(), []
     for parameter in parameters:
         placed, terms = gradients[parameter.name]
         for term in terms:
             with builder.after(term):
                 builder.call(ops.contribute, None, term, 0, val=None).meta["parameter"] = parameter.name
         reductions = [axis for axis in AXES if isinstance(placed[axis], Partial)]
-        if len(parameter.stages) > 1:
+        if len(parameter.stages) > 1 and parameter.trainable:
             reductions.append(stage_group(parameter.stages))
-        buckets.append(Bucket.pack([parameter], tuple(reductions), stage.mesh, stage.mp))
+        buckets.append(Bucket.pack([parameter], tuple(reductions), stage.mesh, stage.at))
     with builder.at(role=Role.LR):
         rate = builder.call(ops.learning_rate, builder.read("step", None, Role.LR))
         builder.call(ops.write, rate, "lr")
     with builder.at(role=Role.OPTIMIZER):
-        loss_sum = _sum_loss(builder, placements(loss))
+        sums = [_own_sum(builder, summand.name) for summand in objective]
         squares = builder.call(ops.square_sum, [], val=SCALAR.empty())
-        totals = builder.call(aten.stack.default, [squares, loss_sum])
+        totals = builder.call(aten.stack.default, [squares, *sums])
         if stage.mesh.size > 1:
             totals = builder.collective(ops.all_reduce, totals, WORLD)
-        squares, loss_sum = builder.unpack(builder.call(aten.unbind.int, totals))
+        squares, *sums = builder.unpack(builder.call(aten.unbind.int, totals))
         norm = builder.call(aten.sqrt.default, squares)
         if loss_scale is not None:
             norm = builder.call(aten.div.Tensor, norm, loss_scale)
-        builder.call(
-            ops.write, builder.call(aten.mul.Tensor, loss_sum, builder.read("loss_weight", SCALAR, Role.LR)), "loss"
-        )
+        for (name, _, divisor), total in zip(objective, sums, strict=True):
+            share = builder.read(f"per:{divisor}", SCALAR, Role.LR)
+            builder.call(ops.write, builder.call(aten.mul.Tensor, total, share), name)
         builder.call(ops.write, norm, "grad_norm")
-        builder.call(ops.adamw, [], [], rate, norm, loss_scale, val=[])
+        builder.call(ops.update, [], [], rate, norm, loss_scale, val=[])
         if loss_scale is not None:
             history = arguments(loss_scale)[0]
             builder.call(ops.write, loss_scale, "loss_scale")
             builder.call(
-                ops.assign, history, builder.call(loss_kernels.next_loss_scale, history, norm, arguments(loss)[2])
+                ops.assign, history, builder.call(loss_kernels.next_loss_scale, history, norm, arguments(model.loss)[2])
             )
     regroup(stage, buckets)
 
 
-def _sum_loss(builder: LocalBuilder, placed: Placements) -> fx.Node:
-    """This rank's share of the step's summed loss. Ranks that hold copies of it leave it to the first."""
+def _own_sum(builder: LocalBuilder, name: str) -> fx.Node:
+    """This rank's share of a summand. Ranks that hold copies of it leave it to the first."""
     with builder.before(next(iter(builder.graph.nodes))):
-        buffer = builder.read(LOSS_SUM, TensorSpec((1,), torch.float64), Role.SETUP)
+        buffer = builder.read(f"sum:{name}", TensorSpec((1,), torch.float64), Role.SETUP)
     contributions = []
-    for term in builder.loss_terms:
+    for _, term, placed in (each for each in builder.sums if each[0] == name):
         with builder.after(term):
-            for axis in AXES:
-                if getattr(builder.stage.mesh, axis) > 1 and not isinstance(placed[axis], Partial):
+            for axis in builder.stage.mesh.split_axes:
+                if not isinstance(placed[axis], Partial):
                     term = builder.call(keep_on_first, term, builder.coordinates[axis])
             contributions.append(builder.call(ops.contribute, buffer, term, 0))
     return builder.call(aten.reshape.default, builder.call(ops.collect, buffer, contributions), [])
@@ -113,13 +114,13 @@ def regroup(stage: StageGraph, buckets: Sequence[Bucket]) -> None:
     """Lays the parameters out in these unsharded buckets, with one reduction for each bucket and group."""
     builder = Builder(stage.graph)
     views, terms = parameter_nodes(stage, ops.slot), parameter_nodes(stage, ops.contribute)
-    squares, update = only_node(stage, ops.square_sum), only_node(stage, ops.adamw)
-    weights, gradients, top = [], [], next(iter(stage.graph.nodes))
+    squares, update = only_node(stage, ops.square_sum), only_node(stage, ops.update)
+    weights, gradients, top = [], dict[int, fx.Node](), next(iter(stage.graph.nodes))
     for index, bucket in enumerate(buckets):
         with builder.before(top), builder.at(Site()):
             flat = TensorSpec((bucket.size,), bucket.dtype).empty()
             weights.append(builder.call(ops.read, f"weights:{index}", val=flat))
-            buffer = builder.call(ops.read, f"gradients:{index}", val=flat)
+            buffer = builder.call(ops.read, f"gradients:{index}", val=flat)  # a frozen bucket's is pruned
         contributions = []
         for slot in bucket.slots:
             for view in views.get(slot.parameter.name, []):
@@ -131,15 +132,16 @@ def regroup(stage: StageGraph, buckets: Sequence[Bucket]) -> None:
             total = builder.call(ops.collect, buffer, contributions)
             for group in bucket.reductions:
                 total = builder.collective(ops.all_reduce, total, group)
-        gradients.append(total)
+        if bucket.updated_here:
+            gradients[index] = total
     stage.buckets = list(buckets)
-    set_update_operands(stage, weights, gradients)
+    set_update_operands(stage, weights, list(map(gradients.get, range(len(buckets)))))
     assert not update.users, "buckets cannot be regrouped once they are sharded"
     prune(stage.graph)
 
 
-def set_update_operands(stage: StageGraph, weights: Sequence[fx.Node], gradients: Sequence[fx.Node]) -> None:
-    update = only_node(stage, ops.adamw)
+def set_update_operands(stage: StageGraph, weights: Sequence[fx.Node], gradients: Sequence[fx.Node | None]) -> None:
+    update = only_node(stage, ops.update)
     only_node(stage, ops.square_sum).args = (list(gradients),)
     update.args = (list(weights), list(gradients), *update.args[2:])
     update.meta["val"] = [node.meta["val"] for node in weights]

@@ -59,6 +59,11 @@ def value(node: fx.Node) -> Any:
     return node.meta["val"]
 
 
+def shape_of(node: fx.Node) -> tuple[int, ...]:
+    """Of its result, or of the first of several."""
+    return tuple((value(node) if isinstance(value(node), torch.Tensor) else value(node)[0]).shape)
+
+
 def placements(node: fx.Node) -> Placements:
     return node.meta["placements"]
 
@@ -117,6 +122,13 @@ def prune(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and node.target not in ops.EFFECTS:
             graph.erase_node(node)
+
+
+def host_values(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The Python values that change with the step, which a CUDA graph would bake in."""
+    for node in (node for node in graph.nodes if site(node).role is not Role.SETUP):
+        if isinstance(value(node), int | float) or (node.target is ops.read and value(node) is None):
+            yield node
 
 
 def ancestors(roots: Iterable[fx.Node], within: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:

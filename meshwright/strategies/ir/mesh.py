@@ -1,63 +1,126 @@
 """The device mesh, and how a tensor lies on it. A mesh has axes; a tensor has dims."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-AXES = ("dp", "mp")  # the axes that tensors are placed on; pp splits the graph instead
+from meshwright.conf.layout import ParallelConfig
+
+# The axes that tensors are placed on, outermost first, and what each splits: a dim of the batch's fields, by its name,
+# or the weights, by rules. Where two axes shard one dim, the later one cuts up the earlier one's shard.
+AXES = {"dp": "samples", "mp": "weights"}
+PIPELINE = "pp"  # splits the graph instead
 WORLD = "world"
+_POSITIONAL = ("dp", "mp", PIPELINE)  # these are also shown when they are not in use
+ItemT = TypeVar("ItemT")
 
 
-class Coordinate(NamedTuple):
-    dp: int
-    mp: int
-    pp: int
+class ByAxis(Generic[ItemT]):
+    """One item for each axis, read as `x.dp` or `x["dp"]`. It never changes."""
+
+    default: ClassVar[Any]
+
+    def __init__(self, *positional: ItemT, **named: ItemT) -> None:
+        given = dict(zip(_POSITIONAL, positional, strict=False), **named)
+        self._items = {axis: item for axis, item in given.items() if item != self.default}
+
+    def __getitem__(self, axis: str) -> ItemT:
+        return self._items.get(axis, self.default)
+
+    def __getattr__(self, axis: str) -> ItemT:
+        if axis not in AXES and axis != PIPELINE:
+            raise AttributeError(axis)
+        return self[axis]
+
+    def on(self, axis: str, item: ItemT) -> Self:
+        return type(self)(**self._items | {axis: item})
+
+    def shown(self) -> dict[str, ItemT]:
+        return {axis: self[axis] for axis in (*AXES, PIPELINE) if axis in _POSITIONAL or axis in self._items}
+
+    def __iter__(self) -> Iterator[ItemT]:
+        return iter(self.shown().values())
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{axis}={item!r}' for axis, item in self.shown().items())})"
+
+
+class Coordinate(ByAxis[int]):
+    default = 0
 
     def __str__(self) -> str:
-        return f"dp={self.dp}, mp={self.mp}, pp={self.pp}"
+        return ", ".join(f"{axis}={index}" for axis, index in self.shown().items())
 
 
-@dataclass(frozen=True)
-class Mesh:
-    """Ranks count along mp first, then dp, then pp, so that the chattiest axis stays within a machine."""
+class Mesh(ByAxis[int]):
+    """Ranks count along the last of `AXES` first, and along pp last, so the chattiest axis stays within a machine."""
 
-    dp: int = 1
-    mp: int = 1
-    pp: int = 1
+    default = 1
+
+    @classmethod
+    def of(cls, parallel: ParallelConfig) -> "Mesh":
+        return cls(**{axis: getattr(parallel, axis) for axis in (*AXES, PIPELINE)})
 
     @property
     def size(self) -> int:
-        return self.dp * self.mp * self.pp
+        return math.prod(self)
+
+    @property
+    def split_axes(self) -> list[str]:
+        return [axis for axis in AXES if self[axis] > 1]
 
     def coordinate(self, rank: int) -> Coordinate:
-        return Coordinate(dp=rank // self.mp % self.dp, mp=rank % self.mp, pp=rank // (self.mp * self.dp))
+        return Coordinate(**{axis: rank // stride % self[axis] for axis, stride in self._strides().items()})
 
     def rank(self, at: Coordinate) -> int:
-        return (at.pp * self.dp + at.dp) * self.mp + at.mp
+        return sum(at[axis] * stride for axis, stride in self._strides().items())
+
+    def replica(self) -> list[Coordinate]:
+        """The ranks that share one stage of one copy of the model. Only they can have shards of different shapes."""
+        return [self.coordinate(rank) for rank in range(self._strides()["dp"])]
+
+    def index_in_replica(self, rank: int) -> int:
+        return rank % self._strides()["dp"]
 
     def members(self, group: str, rank: int) -> tuple[int, ...]:
-        """The ranks that `rank` meets in a group: an axis, `WORLD`, or a `stage_group`."""
+        """The ranks that `rank` meets in a group: `WORLD`, an axis, part of one ("pp:0,3"), or several ("dp+mp")."""
         if group == WORLD:
             return tuple(range(self.size))
-        at = self.coordinate(rank)
-        if group in AXES:
-            return tuple(self.rank(at._replace(**{group: index})) for index in range(getattr(self, group)))
-        return tuple(self.rank(at._replace(pp=stage)) for stage in stages_of(group))
+        at, strides, found = self.coordinate(rank), self._strides(), [rank]
+        for axis, _, part in (span.partition(":") for span in group.split("+")):
+            steps = [int(index) - at[axis] for index in (part.split(",") if part else range(self[axis]))]
+            found = [member + step * strides[axis] for member in found for step in steps]
+        return tuple(sorted(found))
 
     def group_size(self, group: str) -> int:
-        return self.size if group == WORLD else len(self.members(group, 0))
+        return len(self.members(group, 0))
+
+    def _strides(self) -> dict[str, int]:
+        axes = (PIPELINE, *AXES)
+        return {axis: math.prod(self[inner] for inner in axes[index + 1 :]) for index, axis in enumerate(axes)}
 
     def __str__(self) -> str:
-        return f"dp={self.dp} mp={self.mp} pp={self.pp}"
+        return " ".join(f"{axis}={size}" for axis, size in self.shown().items())
 
 
 def stage_group(stages: Sequence[int]) -> str:
     """Names the group of ranks that differ only in being on these stages."""
-    return "pp:" + ",".join(map(str, sorted(stages)))
+    return f"{PIPELINE}:" + ",".join(map(str, sorted(stages)))
 
 
 def stages_of(group: str) -> tuple[int, ...]:
-    return tuple(map(int, group.removeprefix("pp:").split(",")))
+    return tuple(map(int, group.partition(":")[2].split(",")))
+
+
+def spans_stages(group: str) -> bool:
+    return group == WORLD or PIPELINE in group
 
 
 @dataclass(frozen=True)
@@ -88,44 +151,46 @@ class Shard:
         each, extra = divmod(length // unit, ranks)
         return cls(dim, tuple((each + (index < extra)) * unit for index in range(ranks)))
 
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.sizes)) == 1
+
     def start(self, index: int) -> int:
         return sum(self.sizes[:index])
 
     def __str__(self) -> str:
-        even = len(set(self.sizes)) == 1
-        sizes = f"{len(self.sizes)} x {self.sizes[0]}" if even else " + ".join(map(str, self.sizes))
+        sizes = f"{len(self.sizes)} x {self.sizes[0]}" if self.is_even else " + ".join(map(str, self.sizes))
         return f"Shard(dim {self.dim}: {sizes})"
 
 
 Placement = Replicate | Partial | Shard
 
 
-@dataclass(frozen=True)
-class Placements:
-    """One placement for each axis. The two axes never shard the same dim."""
-
-    dp: Placement = Replicate()
-    mp: Placement = Replicate()
-
-    def __getitem__(self, axis: str) -> Placement:
-        return self.dp if axis == "dp" else self.mp
-
-    def on(self, axis: str, placement: Placement) -> "Placements":
-        return Placements(placement, self.mp) if axis == "dp" else Placements(self.dp, placement)
+class Placements(ByAxis[Placement]):
+    default = Replicate()
 
     def shards(self) -> dict[str, Shard]:
         return {axis: placement for axis in AXES if isinstance(placement := self[axis], Shard)}
+
+    def fit(self, shape: Sequence[int]) -> bool:
+        """Whether each shard's sizes add up to its dim, or to the equal parts that an earlier axis leaves of it."""
+        lengths: dict[int, int | None] = dict(enumerate(shape))
+        for shard in self.shards().values():
+            if lengths.get(shard.dim) != sum(shard.sizes):
+                return False
+            lengths[shard.dim] = shard.sizes[0] if shard.is_even else None
+        return True
 
     def region(self, shape: Sequence[int], at: Coordinate) -> tuple[slice, ...]:
         """The part of a global tensor that the rank at a coordinate holds."""
         region = [slice(0, length) for length in shape]
         for axis, shard in self.shards().items():
-            index = getattr(at, axis)
-            region[shard.dim] = slice(shard.start(index), shard.start(index + 1))
+            start = region[shard.dim].start + shard.start(at[axis])
+            region[shard.dim] = slice(start, start + shard.sizes[at[axis]])
         return tuple(region)
 
     def local_shape(self, shape: Sequence[int], at: Coordinate) -> tuple[int, ...]:
         return tuple(part.stop - part.start for part in self.region(shape, at))
 
     def __str__(self) -> str:
-        return f"dp: {self.dp}, mp: {self.mp}"
+        return ", ".join(f"{axis}: {placement}" for axis, placement in self.shown().items() if axis != PIPELINE)

@@ -3,11 +3,12 @@
 import enum
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import operands, value
+from meshwright.strategies.ir.graph import arguments, operands, value
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.torch_private import aten
 
@@ -21,9 +22,24 @@ class Source(enum.Flag):
     ACTIVATION = WEIGHTS | BATCH
 
 
+class Summand(NamedTuple):
+    """The objective has `weight` times this sum over the global batch, divided by one of the batch's counts."""
+
+    name: str
+    weight: float
+    divisor: str
+
+
+CROSS_ENTROPY = Summand("loss", 1.0, "targets")
+
+
+def summand_of(node: fx.Node) -> Summand:
+    return Summand(*arguments(node)[1:]) if node.target is ops.add_to_objective else CROSS_ENTROPY
+
+
 @dataclass
 class ModelGraph:
-    """The graph's batch is one micro-batch of every dp rank, and its output is the summed loss.
+    """The graph's batch is one micro-batch of every dp rank, and its output is the summed cross entropy.
 
     A placeholder's `meta` has one of `parameter`, `constant` and `batch`, holding its name.
     """
@@ -43,6 +59,11 @@ class ModelGraph:
     def loss(self) -> fx.Node:
         return operands(self.graph.output_node())[0]
 
+    def objective(self) -> list[Summand]:
+        """The named sums that a step logs and minimises. The cross entropy comes first."""
+        others = self.graph.find_nodes(op="call_function", target=ops.add_to_objective)
+        return list(dict.fromkeys([CROSS_ENTROPY, *map(summand_of, others)]))
+
     def sources(self) -> dict[fx.Node, Source]:
         found: dict[fx.Node, Source] = {}
         for node in self.graph.nodes:
@@ -56,11 +77,23 @@ class ModelGraph:
 
     def trained(self) -> set[fx.Node]:
         """The values that a gradient flows through, on its way to a parameter."""
-        found = set(self.inputs("parameter").values())
+        found = {node for node in self.inputs("parameter").values() if node.meta["trainable"]}
         for node in self.graph.nodes:
             if node.op == "call_function" and carries_gradient(node, found):
                 found.add(node)
         return found
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of layers. Only activations travel between chunks: each works out the other values that it needs."""
+
+    index: int
+    layers: range
+    nodes: tuple[fx.Node, ...]  # in graph order, placeholders included
+    received: tuple[fx.Node, ...]
+    sent: tuple[fx.Node, ...]
+    flops: int  # forward, for the whole graph's batch
 
 
 _CUT_GRADIENTS = {aten.detach.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default}

@@ -111,6 +111,11 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor | None, targets
     return cross_entropy(F.linear(x, weight, bias), targets)
 
 
+def add_to_objective(x: Tensor, name: str, weight: float, divisor: str) -> Tensor:
+    """Adds the elements of `x` to a `Summand`."""
+    return x.sum(dtype=torch.float64)
+
+
 def scale_loss(loss: Tensor, initial: float, growth_interval: int) -> Tensor:
     """Runs backward from a scaled loss. An overflow skips the step and halves the scale."""
     return loss
@@ -183,26 +188,24 @@ def own_shard(flat: Tensor, ranks: int) -> Tensor:
     return flat.view(ranks, -1)[0]
 
 
-def square_sum(gradients: Sequence[Tensor]) -> Tensor:
+def square_sum(gradients: Sequence[Tensor | None]) -> Tensor:
     """This rank's share of the squared gradient norm: summed over the world, every element counts once."""
-    return gradients[0].new_empty((), dtype=torch.float64)
+    return torch.empty((), dtype=torch.float64, device="meta")
 
 
-def adamw(
-    weights: Sequence[Tensor], gradients: Sequence[Tensor], rate: float, norm: Tensor, loss_scale: Tensor | None
+def update(
+    weights: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: float, norm: Tensor, loss_scale: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Clips and updates every bucket, unless `norm` is not finite. Returns the updated weights.
-
-    A bucket that another stage updates comes back as zeros, for an all-reduce to fill.
-    """
+    """Clips and updates each bucket that has gradients, unless `norm` is not finite. Returns all the weights."""
     return tuple(weights)
 
 
 COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter})
-STATE_OPS = frozenset({learning_rate, own_shard, square_sum, adamw})
-EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, adamw})
+STATE_OPS = frozenset({learning_rate, own_shard, square_sum, update})
+EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, update, add_to_objective})
 GRADIENT_MARKS: frozenset[Any] = frozenset({incoming_gradient, outgoing_gradient, custom_backward})
-LOSSES = frozenset({cross_entropy, linear_cross_entropy})
+LOSSES = frozenset({cross_entropy, linear_cross_entropy, add_to_objective})
+adamw = update  # for passes that name it so
 
 for _op in (*EFFECTS, *COLLECTIVES, wait):
     fx.node.has_side_effect(_op)  # keeps them from torch's own dead-code elimination in a user's pass

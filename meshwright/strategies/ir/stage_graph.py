@@ -1,16 +1,28 @@
 """One rank's share of a step, as a functional graph on local tensors, and the flat buffers that it uses."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import fx
 
 from meshwright.strategies.ir.graph import TensorSpec
-from meshwright.strategies.ir.mesh import Coordinate, Mesh, Placements
+from meshwright.strategies.ir.mesh import AXES, Coordinate, Mesh, Placements
 
 ALIGNMENT = 16  # elements; vector kernels need aligned starts
+
+
+class OptimizerTraits(Protocol):
+    """What a plan depends on of its optimizer."""
+
+    state: Mapping[str, str]  # a name in checkpoints -> what to call it; each is shaped like its parameter
+    elementwise: bool  # if not, its update needs whole parameters
+
+    def group_of(self, name: str, shape: Sequence[int]) -> int:
+        """The parameters of a group have the same settings."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +32,21 @@ class Parameter:
     dtype: torch.dtype
     placements: Placements
     stages: tuple[int, ...]  # more than one for a tied weight
+    group: int  # the optimizer's
+    trainable: bool
 
-    @property
-    def decays(self) -> bool:
-        return len(self.shape) >= 2
+    def copy_axes(self) -> list[str]:
+        """The axes within a replica along which ranks hold copies of it."""
+        return [axis for axis in AXES if axis != "dp" and axis not in self.placements.shards()]
+
+    def owned_at(self, at: Coordinate) -> bool:
+        """Whether this is the copy that is counted and saved. The dp ranks that hold it share that work."""
+        return at.pp == self.stages[-1] and not any(at[axis] for axis in self.copy_axes())
 
     @property
     def largest_shard(self) -> int:
         """The same on every mp rank, so that choices made by size agree between them."""
-        return math.prod(self.placements.local_shape(self.shape, Coordinate(0, 0, 0)))
+        return math.prod(self.placements.local_shape(self.shape, Coordinate()))
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Parameters laid end to end in a flat buffer, those that decay first.
+    """Parameters laid end to end in a flat buffer, group by group.
 
     mp splits a parameter, and dp then splits the bucket: the optimizer's state from `sharding` 1, the gradients
     from 2 and the weights at 3.
@@ -54,17 +72,17 @@ class Bucket:
     size: int
     reductions: tuple[str, ...]  # the groups that its gradients are summed over, in order
     sharding: int = 0
-    updated_here: bool = True  # if not, another stage keeps the optimizer's state
+    updated_here: bool = True  # if not, it is frozen, or another stage keeps the optimizer's state
 
     @classmethod
-    def pack(cls, parameters: Sequence[Parameter], reductions: tuple[str, ...], mesh: Mesh, mp: int) -> "Bucket":
+    def pack(cls, parameters: Sequence[Parameter], reductions: tuple[str, ...], mesh: Mesh, at: Coordinate) -> "Bucket":
         slots, offset = [], 0
-        for parameter in sorted(parameters, key=lambda parameter: not parameter.decays):
-            slots.append(
-                Slot(parameter, parameter.placements.local_shape(parameter.shape, Coordinate(0, mp, 0)), offset)
-            )
+        for parameter in sorted(parameters, key=lambda parameter: parameter.group):
+            slots.append(Slot(parameter, parameter.placements.local_shape(parameter.shape, at), offset))
             offset = _round_up(slots[-1].end, ALIGNMENT)
-        return cls(tuple(slots), _round_up(offset, ALIGNMENT * mesh.dp), reductions)
+        return cls(
+            tuple(slots), _round_up(offset, ALIGNMENT * mesh.dp), reductions, updated_here=parameters[0].trainable
+        )
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -74,9 +92,11 @@ class Bucket:
     def dtype(self) -> torch.dtype:
         return self.slots[0].parameter.dtype
 
-    @property
-    def decay_end(self) -> int:
-        return next((slot.offset for slot in self.slots if not slot.parameter.decays), self.size)
+    def group_ranges(self) -> dict[int, range]:
+        """Where each of the optimizer's groups lies, padding included."""
+        starts = {slot.parameter.group: slot.offset for slot in reversed(self.slots)}
+        bounds = itertools.pairwise([*sorted(starts.values()), self.size])
+        return {group: range(*pair) for group, pair in zip(sorted(starts), bounds, strict=True)}
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -86,7 +106,7 @@ class Bucket:
         that holds them. Sums then round alike, and the copies stay bit-identical.
         """
         first = self.slots[0].parameter
-        return (self.reductions, self.dtype, bool(first.placements.shards()), first.stages)
+        return (self.reductions, self.dtype, tuple(first.copy_axes()), first.stages, first.trainable)
 
     def shard(self, dp: int, ranks: int) -> range:
         return range(self.size // ranks * dp, self.size // ranks * (dp + 1))
@@ -114,20 +134,27 @@ class Gpu:
 
 @dataclass
 class StageGraph:
-    """The joint graph that the ranks of one stage with the same local shapes run. `mp` is one such coordinate.
+    """The joint graph that the ranks of one stage with the same local shapes run. `at` is one of them.
 
     Nodes that view a parameter or contribute to its gradient hold its name in `meta["parameter"]`.
     """
 
     graph: fx.Graph
     mesh: Mesh
-    stage: int
-    mp: int
+    at: Coordinate
     device: str
     layers: tuple[str, ...]
     gpu: Gpu | None = None
     buckets: list[Bucket] = field(default_factory=list)
     incoming: dict[tuple[str, int], dict[str, TensorSpec]] = field(default_factory=dict)  # by (direction, chunk)
+
+    @property
+    def stage(self) -> int:
+        return self.at.pp
+
+    @property
+    def mp(self) -> int:
+        return self.at.mp
 
 
 def _round_up(size: int, multiple: int) -> int:

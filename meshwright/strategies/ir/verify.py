@@ -8,7 +8,7 @@ from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, freeze, infer, operands, placements, site, value
-from meshwright.strategies.ir.mesh import AXES, Partial, Shard
+from meshwright.strategies.ir.mesh import AXES, Partial
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.torch_private import aten, mutates, unsafe_view
@@ -55,18 +55,12 @@ def _node_faults(node: fx.Node, seen: set[fx.Node]) -> Iterator[str]:
 def _placed_faults(node: fx.Node, model: ModelGraph) -> Iterator[str]:
     if "placements" not in node.meta:
         yield "has no placements: pass placed= to Builder.call"
-    shards = placements(node).shards()
-    if len({shard.dim for shard in shards.values()}) < len(shards):
-        yield "is split twice on one dim"
+    placed, x = placements(node), value(node)
+    counts_agree = all(len(shard.sizes) == model.mesh[axis] for axis, shard in placed.shards().items())
+    if isinstance(x, torch.Tensor) and not (counts_agree and placed.fit(x.shape)):
+        yield f"of shape {tuple(x.shape)} cannot be {placed}"
     for axis in AXES:
-        placement = placements(node)[axis]
-        fits = not isinstance(placement, Shard) or not isinstance(value(node), torch.Tensor) or (
-            len(placement.sizes) == getattr(model.mesh, axis)
-            and value(node).shape[placement.dim : placement.dim + 1] == (sum(placement.sizes),)
-        )  # fmt: skip
-        if not fits:
-            yield f"of shape {tuple(value(node).shape)} cannot be {placement} on {axis}"
-        if isinstance(placement, Partial):
+        if isinstance(placed[axis], Partial):
             for user in node.users:
                 if user.op != "output" and user.target not in _TAKES_PARTIAL:
                     yield f"is a partial sum on {axis}, which {user.name} cannot take"

@@ -1,7 +1,7 @@
 """The last rewrite: gradient sums move into their buffers, and ops overwrite inputs that nothing else needs."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
-from meshwright.strategies.ir.stage_graph import Gpu, StageGraph
+from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import gradients, loss, shards
 from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
@@ -26,54 +26,61 @@ _OVERWRITES_FIRST: dict[Any, Any] = {
     loss.local_softmax: loss.local_softmax_,
     loss.logit_gradient: loss.logit_gradient_,
     row_loss: row_loss_,
+    aten.zeros_like.default: aten.zero_.default,
 }
 # Ops whose results share memory with nothing else.
 _FRESH = {
     *(aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.add_.Tensor, aten.stack.default),
-    *(aten.native_layer_norm_backward.default, shards.zero_rows, ops.collect, ops.wait),
-    *(loss.local_softmax, loss.local_softmax_, ops.adamw, wide_linear, native_rms_norm_backward),
+    *(aten.native_layer_norm_backward.default, aten.zero_.default, shards.zero_rows, ops.collect, ops.wait),
+    *(loss.local_softmax, loss.local_softmax_, ops.update, wide_linear, native_rms_norm_backward),
     *(product.native_linear, product.native_matmul),
 }
 
 
 def assign_buffers(stage: StageGraph) -> None:
-    builder = Builder(stage.graph)
-    for split in stage.graph.find_nodes(op="call_function", target=aten.split_with_sizes.default):
-        _contribute_whole_if_adjacent(split)
-    for node in list(stage.graph.nodes):
-        if node.target is ops.contribute:
-            _add_into_buffer(builder, node, stage.gpu)
-        elif node.target is aten.add.Tensor and len(operands(node)) == 2 and not node.kwargs:
-            spare = [x for x in operands(node) if _is_spare(x, node) and freeze(x) == freeze(node)]
-            if spare:
-                node.target, node.args = (
-                    aten.add_.Tensor,
-                    tuple(sorted(operands(node), key=lambda x: x is not spare[0])),
-                )
-        elif node.target is ops.assign and operands(node)[1].target is ops.wait:
-            buffer, wait = operands(node)
-            if (gather := operands(wait)[0]).target is ops.all_gather:
-                gather.args = (*gather.args, buffer)
-                stage.graph.erase_node(node)
-        elif node.target in _OVERWRITES_FIRST and _is_spare(operands(node)[0], node):
-            node.target = _OVERWRITES_FIRST[node.target]
-        elif node.target is aten.cat.default:
-            _view_if_adjacent(node)
-        elif node.target is ops.reduce_scatter and _may_scatter_in_place(node):
-            node.args = (*node.args, True)
-        elif node.target is ops.all_reduce and not _is_spare(operands(node)[0], node):  # transports reduce in place
-            with builder.before(node):
-                node.update_arg(0, builder.call(aten.clone.default, operands(node)[0]))
-    for node in stage.graph.find_nodes(op="call_function", target=ops.collect):
-        buffer = operands(node)[0]
-        if site(buffer).role is Role.SETUP:
-            with builder.before(node), builder.at(Site(role=Role.LR)):
-                builder.call(aten.zero_.default, buffer, val=None)
-        node.replace_all_uses_with(buffer)
-        stage.graph.erase_node(node)
+    for ops_of_step, rewrite in _STEPS:
+        for node in [node for node in stage.graph.nodes if node.target in ops_of_step]:
+            rewrite(node, stage)
 
 
-def _add_into_buffer(builder: Builder, node: fx.Node, gpu: Gpu | None) -> None:
+def _add_in_place(add: fx.Node, stage: StageGraph) -> None:
+    if len(pair := operands(add)) == 2 and not add.kwargs:
+        for spare, other in (pair, pair[::-1]):
+            if _is_spare(spare, add) and freeze(spare) == freeze(add):
+                add.target, add.args = aten.add_.Tensor, (spare, other)
+                return
+
+
+def _overwrite_first(node: fx.Node, stage: StageGraph) -> None:
+    if _is_spare(operands(node)[0], node) and not node.kwargs:
+        node.target = _OVERWRITES_FIRST[node.target]
+
+
+def _gather_into_buffer(assign: fx.Node, stage: StageGraph) -> None:
+    buffer, x = operands(assign)
+    if x.target is ops.wait and (gather := operands(x)[0]).target is ops.all_gather:
+        gather.args = (*gather.args, buffer)
+        stage.graph.erase_node(assign)
+
+
+def _copy_if_still_needed(reduce: fx.Node, stage: StageGraph) -> None:
+    """Transports reduce in place."""
+    if not _is_spare(x := operands(reduce)[0], reduce):
+        with (builder := Builder(stage.graph)).before(reduce):
+            reduce.update_arg(0, builder.call(aten.clone.default, x))
+
+
+def _use_buffer_as_sum(collect: fx.Node, stage: StageGraph) -> None:
+    """One that lasts for the run is cleared as each step begins."""
+    if site(buffer := operands(collect)[0]).role is Role.SETUP:
+        with (builder := Builder(stage.graph)).before(collect), builder.at(Site(role=Role.LR)):
+            builder.call(aten.zero_.default, buffer, val=None)
+    collect.replace_all_uses_with(buffer)
+    stage.graph.erase_node(collect)
+
+
+def _add_into_buffer(node: fx.Node, stage: StageGraph) -> None:
+    builder, gpu = Builder(stage.graph), stage.gpu
     buffer, term, offset = arguments(node)
     with builder.before(node, role=Role.SETUP):
         view = builder.call(ops.slot, buffer, offset, tuple(value(term).shape))
@@ -88,7 +95,7 @@ def _add_into_buffer(builder: Builder, node: fx.Node, gpu: Gpu | None) -> None:
         node.target, node.args = aten.add_.Tensor, (view, term)
 
 
-def _view_if_adjacent(cat: fx.Node) -> None:
+def _view_if_adjacent(cat: fx.Node, stage: StageGraph) -> None:
     """Parameters that lie end to end in a flat buffer are joined already."""
     parts = operands(cat)
     if len(cat.args) == 1 and not cat.kwargs and all(part.target is ops.slot for part in parts):
@@ -100,7 +107,7 @@ def _view_if_adjacent(cat: fx.Node) -> None:
                     cat.graph.erase_node(part)
 
 
-def _contribute_whole_if_adjacent(split: fx.Node) -> None:
+def _contribute_whole_if_adjacent(split: fx.Node, stage: StageGraph) -> None:
     """Their gradients then need no cutting apart, so one product adds them all."""
     whole, sizes, *dim = arguments(split)
     parts = sorted(split.users, key=lambda part: arguments(part)[1])
@@ -121,11 +128,12 @@ def _end_to_end(starts: Sequence[tuple[Any, ...]], parts: Sequence[fx.Node]) -> 
     return list(starts[1:]) == ends[:-1]
 
 
-def _may_scatter_in_place(scatter: fx.Node) -> bool:
+def _scatter_in_place(scatter: fx.Node, stage: StageGraph) -> None:
     """Only a bucket's gradients: a shard of an activation would keep the whole of it alive until backward."""
     (x,) = operands(scatter)
     total = operands(x)[0] if x.target is aten.reshape.default else x
-    return total.target is ops.collect and len(total.users) == 1
+    if total.target is ops.collect and len(total.users) == 1:
+        scatter.args = (*scatter.args, True)
 
 
 def _is_spare(x: fx.Node, user: fx.Node) -> bool:
@@ -135,3 +143,16 @@ def _is_spare(x: fx.Node, user: fx.Node) -> bool:
     maker = operands(x)[0] if x.target is operator.getitem else x
     made, used = site(x).role, site(user).role
     return maker.target in _FRESH and len(x.users) == 1 and (made is used or made >= Role.FORWARD)
+
+
+_STEPS: list[tuple[Container[Any], Callable[[fx.Node, StageGraph], None]]] = [
+    ({aten.split_with_sizes.default}, _contribute_whole_if_adjacent),
+    ({aten.cat.default}, _view_if_adjacent),
+    ({aten.add.Tensor}, _add_in_place),
+    (_OVERWRITES_FIRST, _overwrite_first),
+    ({ops.contribute}, _add_into_buffer),
+    ({ops.assign}, _gather_into_buffer),
+    ({ops.reduce_scatter}, _scatter_in_place),
+    ({ops.all_reduce}, _copy_if_still_needed),
+    ({ops.collect}, _use_buffer_as_sum),
+]

@@ -9,7 +9,17 @@ from torch import Tensor, fx
 
 from meshwright.strategies.differentiate.update import LOSS_SUM
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, TensorSpec, ancestors, arguments, count_ops, op_name, site, value
+from meshwright.strategies.ir.graph import (
+    Role,
+    TensorSpec,
+    ancestors,
+    arguments,
+    count_ops,
+    host_values,
+    op_name,
+    site,
+    value,
+)
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.partition.buffers import assign_buffers
 from meshwright.strategies.partition.codegen import SourceWriter
@@ -29,6 +39,7 @@ class GraphVariant(Variant):
 def partition(stage: StageGraph, chunks: Sequence[int], defer_weights: bool) -> Variant:
     """`defer_weights` gives the weight gradients a program of their own. The graph is left no longer functional."""
     results = [node for node in stage.graph.nodes if _is_forward_result(node)]
+    capturable = not any(host_values(stage.graph))
     assign_buffers(stage)
 
     def program_of(node: fx.Node) -> tuple[Role, int]:
@@ -71,7 +82,7 @@ def partition(stage: StageGraph, chunks: Sequence[int], defer_weights: bool) -> 
         )
     buffers = {arguments(node)[0]: TensorSpec.of(value(node)) for node in setup if node.target is ops.read}
     nodes = {(kind, chunk): members[Role[kind.upper()], chunk] for kind, chunk in programs if kind != "evaluate"}
-    return GraphVariant(programs, writer.kernels, buffers, tuple(stage.buckets), stage.incoming, nodes)
+    return GraphVariant(programs, writer.kernels, buffers, tuple(stage.buckets), stage.incoming, capturable, nodes)
 
 
 def _is_forward_result(node: fx.Node) -> bool:

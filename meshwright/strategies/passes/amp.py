@@ -97,7 +97,7 @@ class _Caster(Builder):
             return source
         if (x, dtype) not in self._made:
             moved = operands(x)[0] if x.target is ops.reshard else None
-            if moved is not None and dtype == self.low and not isinstance(placements(moved).mp, Partial):
+            if moved is not None and dtype == self.low and Partial() not in placements(moved):
                 made = self.call(ops.reshard, self.cast(moved, dtype), placed=placements(x))  # half the data
             else:
                 made = self.call(ops.cast, x, dtype, placed=placements(x))

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from meshwright.conf.schema import Config, Section
+from meshwright.conf.schema import Config
+from meshwright.conf.section import Section
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.plan import PassRecord
 

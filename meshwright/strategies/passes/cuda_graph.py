@@ -7,13 +7,13 @@ import torch
 from meshwright.conf.errors import ConfigError
 from meshwright.strategies.differentiate.update import only_node
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, TensorSpec, op_name, prune, site, value
+from meshwright.strategies.ir.graph import Builder, TensorSpec, host_values, op_name, prune
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 
 
 class CudaGraph(PassBase):
-    """A capture would bake in a Python number, so the learning rate becomes a tensor that each step fills."""
+    """The learning rate becomes a tensor that each step fills. The engine captures any step without a host value."""
 
     name: ClassVar[str] = "cuda_graph"
     type: ClassVar[PassType] = PassType.COMMUNICATION  # the last to run
@@ -31,13 +31,11 @@ class CudaGraph(PassBase):
         builder, rate = Builder(target.graph), only_node(target, ops.learning_rate)
         with builder.before(rate):
             on_device = builder.call(ops.read, "rate", val=TensorSpec((), torch.float64).empty())
-            only_node(target, ops.adamw).replace_input_with(rate, builder.call(ops.cast, on_device, torch.float32))
+            only_node(target, ops.update).replace_input_with(rate, builder.call(ops.cast, on_device, torch.float32))
         rate.replace_all_uses_with(on_device)
         prune(target.graph)
-        for node in target.graph.nodes:
-            is_number = isinstance(value(node), int | float) or (node.target is ops.read and value(node) is None)
-            if is_number and site(node).role is not Role.SETUP:
-                raise ConfigError(
-                    f"passes.cuda_graph cannot run: {op_name(next(iter(node.users)).target)} takes {node.name}, a "
-                    "Python value that a captured step would never see change. Disable the pass that adds it, or this."
-                )
+        for node in host_values(target.graph):
+            raise ConfigError(
+                f"passes.cuda_graph cannot run: {op_name(next(iter(node.users)).target)} takes {node.name}, a "
+                "Python value that a captured step would never see change. Disable the pass that adds it, or this."
+            )

@@ -35,7 +35,7 @@ class FuseAllReduce(PassBase):
                 current = filling[bucket.kind] = []
                 merged.append((current, bucket.reductions))
             current += bucket.parameters
-        regroup(target, [Bucket.pack(*group, target.mesh, target.mp) for group in merged])
+        regroup(target, [Bucket.pack(*group, target.mesh, target.at) for group in merged])
 
 
 def _joined_to_earlier(stage: StageGraph) -> set[str]:

@@ -8,14 +8,21 @@ from typing import Any
 from meshwright.conf.compose import validate
 from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.faults import user_fault
-from meshwright.conf.schema import Section
+from meshwright.conf.section import Section
 from meshwright.conf.targets import import_target
-from meshwright.strategies.deepspeed.lower import applies_on_deepspeed
 from meshwright.strategies.ir.graph import count_ops, prune
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.ir.verify import MalformedGraphError, verify
+from meshwright.strategies.passes.amp import Amp
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
+from meshwright.strategies.passes.fuse_linear_cross_entropy import FuseLinearCrossEntropy
+from meshwright.strategies.passes.fuse_qkv import FuseQKV
+from meshwright.strategies.passes.recompute import Recompute
+from meshwright.strategies.passes.sequence_parallel import SequenceParallel
+from meshwright.strategies.passes.sharding import Sharding
+
+_ON_DEEPSPEED = (Amp, FuseLinearCrossEntropy, FuseQKV, Recompute, SequenceParallel, Sharding)
 
 
 class _Switch(Section):
@@ -28,7 +35,7 @@ class PassManager:
     def __init__(self, passes: Mapping[str, PassBase], context: PassContext) -> None:
         self.context = context
         on_deepspeed = context.config.engine == "deepspeed"
-        self.skipped = tuple(name for name, each in passes.items() if on_deepspeed and not applies_on_deepspeed(each))
+        self.skipped = tuple(name for name, each in passes.items() if on_deepspeed and not _applies_on_deepspeed(each))
         passes = {name: each for name, each in passes.items() if name not in self.skipped}
         for name, each in passes.items():
             if reason := each.check_self(context):
@@ -118,3 +125,7 @@ def _in_order(passes: Mapping[str, PassBase]) -> dict[str, PassBase]:
         ordered[ready] = passes[ready]
         waiting.remove(ready)
     return ordered
+
+
+def _applies_on_deepspeed(each: PassBase) -> bool:
+    return type(each) in _ON_DEEPSPEED or (each.on_deepspeed and each.level is PassLevel.MODEL)

@@ -9,7 +9,7 @@ from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, operands, site
-from meshwright.strategies.ir.mesh import AXES
+from meshwright.strategies.ir.mesh import spans_stages
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import shards
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
@@ -122,7 +122,11 @@ def _start_during_backward(start: fx.Node) -> bool:
     chain = [start, operands(start)[0]]
     if chain[-1].target is aten.reshape.default:
         chain.append(operands(chain[-1])[0])
-    if chain[-1].target is not ops.collect or arguments(start)[1] not in AXES or not (terms := arguments(chain[-1])[1]):
+    if (
+        chain[-1].target is not ops.collect
+        or spans_stages(arguments(start)[1])
+        or not (terms := arguments(chain[-1])[1])
+    ):
         return False
     last = max(terms)
     role, chunk = max(site(term).role for term in terms), min(site(term).chunk for term in terms)

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from torch import fx
 
-from meshwright.strategies.ir.graph import value
-from meshwright.strategies.ir.mesh import Placement, Replicate, Shard
+from meshwright.strategies.ir.graph import placements, value
+from meshwright.strategies.ir.mesh import Coordinate, Placement, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassType
 from meshwright.strategies.place.propagate import propagate
@@ -27,7 +27,8 @@ class SequenceParallel(PassBase):
         batch = value(target.inputs("batch")["tokens"]).shape
 
         def along_sequence(node: fx.Node) -> Placement:
-            has_sequence = value(node).shape[:2] == batch
-            return Shard.balanced(1, batch[1], target.mesh.mp) if has_sequence else Replicate()
+            if value(node).shape[:2] != batch:
+                return Replicate()
+            return Shard.balanced(1, placements(node).local_shape(value(node).shape, Coordinate())[1], target.mesh.mp)
 
         propagate(target, along_sequence)

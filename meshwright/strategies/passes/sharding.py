@@ -34,22 +34,25 @@ class Sharding(PassBase):
             return
         if self.stage >= 2:
             regroup(target, _cut_at_layers(target, by_precision=self.stage == 3))
-        builder, ranks, update = Builder(target.graph), target.mesh.dp, only_node(target, ops.adamw)
+        builder, ranks, update = Builder(target.graph), target.mesh.dp, only_node(target, ops.update)
         weights, gradients = map(list, arguments(update)[:2])
-        sharded = [index for index, bucket in enumerate(target.buckets) if "dp" in bucket.reductions]
-        whole = {index: weights[index] for index in sharded}
-        for index in sharded:
-            target.buckets[index] = dataclasses.replace(target.buckets[index], sharding=self.stage)
-            gradients[index] = _scatter_gradients(builder, gradients[index], ranks, every_micro_batch=self.stage >= 2)
-            if self.stage < 3:
-                with builder.after(whole[index]):
-                    weights[index] = builder.call(ops.own_shard, whole[index], ranks)
+        whole = {}
+        for index, bucket in enumerate(target.buckets):
+            if "dp" in bucket.reductions or (self.stage == 3 and not bucket.updated_here):
+                whole[index], target.buckets[index] = weights[index], dataclasses.replace(bucket, sharding=self.stage)
+            if "dp" in bucket.reductions:
+                gradients[index] = _scatter_gradients(
+                    builder, gradients[index], ranks, every_micro_batch=self.stage > 1
+                )
+                if self.stage < 3:
+                    with builder.after(whole[index]):
+                        weights[index] = builder.call(ops.own_shard, whole[index], ranks)
         if self.stage == 3:
             _gather_at_each_use(builder, set(whole.values()), ranks)
         set_update_operands(target, weights, gradients)
         prune(target.graph)
         reinfer(target.graph)
-        for index in reversed(sharded if self.stage < 3 else []):
+        for index in reversed(whole if self.stage < 3 else {}):
             with builder.after(update, module=f"bucket.{index}"):
                 updated = builder.call(operator.getitem, update, index)
                 builder.call(ops.assign, whole[index], builder.collective(ops.all_gather, updated, "dp", ranks))
@@ -63,7 +66,7 @@ def _cut_at_layers(stage: StageGraph, by_precision: bool) -> list[Bucket]:
         for parameter in bucket.parameters:
             layers = frozenset(site(term).layer for term in terms.get(parameter.name, []))
             parts[layers, by_precision and all(map(_is_only_narrowed, views.get(parameter.name, [])))].append(parameter)
-        buckets += [Bucket.pack(part, bucket.reductions, stage.mesh, stage.mp) for part in parts.values()]
+        buckets += [Bucket.pack(part, bucket.reductions, stage.mesh, stage.at) for part in parts.values()]
     return buckets
 
 

@@ -10,6 +10,7 @@ from meshwright.strategies.ir.graph import Builder, arguments
 from meshwright.strategies.ir.mesh import stage_group
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
+from meshwright.strategies.torch_private import aten
 
 
 class UpdateTiedOnce(PassBase):
@@ -21,15 +22,19 @@ class UpdateTiedOnce(PassBase):
     runs_after: ClassVar[tuple[str, ...]] = ("fuse_all_reduce", "sharding")
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
-        builder, update = Builder(target.graph), only_node(target, ops.adamw)
+        builder, update = Builder(target.graph), only_node(target, ops.update)
         parts = {arguments(user)[1]: user for user in update.users}  # those that sharding goes on to gather
+        weights, gradients = map(list, arguments(update)[:2])
         for index, bucket in reversed(list(enumerate(target.buckets))):
-            if len(stages := bucket.parameters[0].stages) > 1:
-                target.buckets[index] = dataclasses.replace(bucket, updated_here=target.stage == stages[-1])
+            if len(stages := bucket.parameters[0].stages) > 1 and bucket.updated_here:
                 with builder.after(update, module=f"bucket.{index}"):
                     own = builder.call(operator.getitem, update, index)
+                    if target.stage != stages[-1]:
+                        target.buckets[index] = dataclasses.replace(bucket, updated_here=False)
+                        own, gradients[index] = builder.call(aten.zeros_like.default, own), None
                     shared = builder.collective(ops.all_reduce, own, stage_group(stages))
                     if index in parts:
                         parts[index].replace_all_uses_with(shared)
                     else:
-                        builder.call(ops.assign, arguments(update)[0][index], shared)
+                        builder.call(ops.assign, weights[index], shared)
+        update.update_arg(1, gradients)

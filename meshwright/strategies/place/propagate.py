@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, op_name, operands, placements, site, substituted, value
+from meshwright.strategies.ir.graph import Builder, op_name, operands, placements, shape_of, site, substituted, value
 from meshwright.strategies.ir.mesh import AXES, Partial, Placement, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
 from meshwright.strategies.place.signatures import Dims, Signature, signature_of
@@ -15,7 +15,7 @@ from meshwright.strategies.place.signatures import Dims, Signature, signature_of
 _WEIGHTS_STAY = 10**9  # moving an activation is always cheaper than undoing a rule
 
 
-class Choice(NamedTuple):
+class AxisChoice(NamedTuple):
     """One way to run an op on one axis."""
 
     inputs: tuple[Placement, ...]
@@ -46,17 +46,14 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
         signature = signature_of(node)
         if signature is None and any(placements(x).shards() for x in inputs):
             model.replicated_ops[site(node).module] = op_name(node.target)
-        dp = min(_choices(signature, inputs, "dp"), key=lambda choice: _cost(choice, inputs, "dp", sources))
-        apart = (choice for choice in _choices(signature, inputs, "mp") if not _share_a_dim(dp, choice))
-        mp = min(apart, key=lambda choice: _cost(choice, inputs, "mp", sources))
+        wanted, result = _cheapest(node, signature, sources, model.mesh.split_axes)
         with builder.before(node):
-            placed = [reshard(x, Placements(*want)) for x, *want in zip(inputs, dp.inputs, mp.inputs, strict=True)]
-        _set_operands(node, placed)
-        node.meta["placements"] = result = Placements(dp.output, mp.output)
-        if node.target not in ops.LOSSES and Partial() in (result.dp, result.mp):
-            for axis in AXES:
-                if isinstance(result[axis], Partial):
-                    result = result.on(axis, reduce_to(node) if axis == "mp" else Replicate())
+            _set_operands(node, list(map(reshard, inputs, wanted)))
+        node.meta["placements"] = result
+        if node.target not in ops.LOSSES and Partial() in result:
+            for axis in (axis for axis in AXES if isinstance(result[axis], Partial)):
+                scattered = result.on(axis, reduce_to(node) if axis == "mp" else Replicate())
+                result = scattered if scattered.fit(shape_of(node)) else result.on(axis, Replicate())
             users = list(node.users)
             with builder.after(node):
                 reduced = reshard(node, result)
@@ -64,12 +61,27 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
                 user.replace_input_with(node, reduced)
 
 
+def _cheapest(
+    node: fx.Node, signature: Signature | None, sources: dict[fx.Node, Source], axes: Sequence[str]
+) -> tuple[list[Placements], Placements]:
+    """The placements of the inputs and of the result. Each axis in turn chooses among what the earlier ones leave."""
+    inputs = operands(node)
+    placed = [Placements()] * (len(inputs) + 1)
+    for axis in axes:
+        for choice in sorted(_choices(signature, inputs, axis), key=lambda each: _cost(each, inputs, axis, sources)):
+            tried = [each.on(axis, new) for each, new in zip(placed, (*choice.inputs, choice.output), strict=True)]
+            if all(not each.shards() or each.fit(shape_of(x)) for each, x in zip(tried, (*inputs, node), strict=True)):
+                placed = tried
+                break
+    return placed[:-1], placed[-1]
+
+
 def _set_operands(node: fx.Node, inputs: Sequence[fx.Node]) -> None:
     remaining = iter(inputs)
     node.args, node.kwargs = substituted(node, lambda _: next(remaining))
 
 
-def _choices(signature: Signature | None, inputs: Sequence[fx.Node], axis: str) -> Iterator[Choice]:
+def _choices(signature: Signature | None, inputs: Sequence[fx.Node], axis: str) -> Iterator[AxisChoice]:
     """Keeping each input's split, where the op allows that, and lastly running replicated."""
     for x, dims in zip(inputs, signature.inputs if signature else (), strict=False):
         shard = placements(x)[axis]
@@ -84,8 +96,8 @@ def _choices(signature: Signature | None, inputs: Sequence[fx.Node], axis: str) 
         if isinstance(output, Replicate) and dim.label != signature.combines:
             output = Partial()
             wanted = [Partial() if index == signature.added_once else want for index, want in enumerate(wanted)]
-        yield Choice(tuple(wanted), output)
-    yield Choice((Replicate(),) * len(inputs), Replicate())
+        yield AxisChoice(tuple(wanted), output)
+    yield AxisChoice((Replicate(),) * len(inputs), Replicate())
 
 
 def _split(dims: Dims, label: int | str, steps: Sequence[int]) -> Placement:
@@ -95,15 +107,10 @@ def _split(dims: Dims, label: int | str, steps: Sequence[int]) -> Placement:
     return Replicate()
 
 
-def _cost(choice: Choice, inputs: Sequence[fx.Node], axis: str, sources: dict[fx.Node, Source]) -> int:
+def _cost(choice: AxisChoice, inputs: Sequence[fx.Node], axis: str, sources: dict[fx.Node, Source]) -> int:
     """The elements that must be gathered first."""
     return sum(
         value(x).numel() * (_WEIGHTS_STAY if sources[x] is Source.WEIGHTS else 1)
         for x, want in zip(inputs, choice.inputs, strict=True)
         if isinstance(placements(x)[axis], Shard) and placements(x)[axis] != want
     )
-
-
-def _share_a_dim(dp: Choice, mp: Choice) -> bool:
-    pairs = zip((*dp.inputs, dp.output), (*mp.inputs, mp.output), strict=True)
-    return any(isinstance(a, Shard) and isinstance(b, Shard) and a.dim == b.dim for a, b in pairs)

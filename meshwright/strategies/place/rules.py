@@ -1,4 +1,4 @@
-"""Places the graph's inputs: the batch on dp, and parameters on mp as the YAML rules say."""
+"""Places the graph's inputs: the batch on the axes that split it, and parameters on mp as the YAML rules say."""
 
 import fnmatch
 import math
@@ -8,6 +8,7 @@ from torch import nn
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ShardRule
+from meshwright.strategies.ir.batch import field_placements
 from meshwright.strategies.ir.graph import value
 from meshwright.strategies.ir.mesh import Placements, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
@@ -16,9 +17,8 @@ from meshwright.strategies.ir.model_graph import ModelGraph
 def place_inputs(model: ModelGraph, module: nn.Module, rules: Sequence[ShardRule]) -> None:
     mesh = model.mesh
     for node in model.graph.find_nodes(op="placeholder"):
-        node.meta["placements"] = Placements()
-        if "batch" in node.meta and mesh.dp > 1:
-            node.meta["placements"] = Placements(dp=Shard.balanced(0, value(node).shape[0], mesh.dp))
+        field = node.meta.get("batch")
+        node.meta["placements"] = field_placements(field, value(node).shape, mesh) if field else Placements()
     if mesh.mp == 1:
         return
     parameters = model.inputs("parameter")

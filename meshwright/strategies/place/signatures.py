@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import arguments, operands, value
+from meshwright.strategies.ir.graph import arguments, operands, shape_of
 from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
 
 
@@ -40,11 +40,6 @@ def signature_of(node: fx.Node) -> Signature | None:
     return None if rule is None else rule(node)
 
 
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    result = value(node)
-    return tuple((result if isinstance(result, torch.Tensor) else result[0]).shape)
-
-
 def _named(node: fx.Node) -> dict[str, Any]:
     assert isinstance(node.target, OpOverload)
     return named_arguments(node.target, node.args, node.kwargs)
@@ -61,39 +56,39 @@ def _broadcast(shape: Sequence[int], to: Sequence[int]) -> list[Dim | None]:
 
 
 def _pointwise(node: fx.Node) -> Signature:
-    return Signature([_broadcast(_shape(x), _shape(node)) for x in operands(node)], _free(len(_shape(node))))
+    return Signature([_broadcast(shape_of(x), shape_of(node)) for x in operands(node)], _free(len(shape_of(node))))
 
 
 def _along(node: fx.Node) -> Signature:
     """An op that works along one dim, and treats the others alike."""
-    dims = _free(len(_shape(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
     return Signature([dims] * len(operands(node)), dims)
 
 
 def _slice(node: fx.Node) -> Signature:
-    named, shape = _named(node), _shape(node)
-    takes_all = _shape(named["self"]) == shape and not named["start"]
+    named, shape = _named(node), shape_of(node)
+    takes_all = shape_of(named["self"]) == shape and not named["start"]
     return _pointwise(node) if takes_all else _along(node)
 
 
 def _select(node: fx.Node) -> Signature:
     dim = _named(node)["dim"]
-    dims = _free(len(_shape(node)) + 1, [dim])
+    dims = _free(len(shape_of(node)) + 1, [dim])
     return Signature([dims], [entry for entry in dims if entry is not None])
 
 
 def _stack(node: fx.Node) -> Signature:
-    dims = _free(len(_shape(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
     return Signature([[entry for entry in dims if entry is not None]] * len(operands(node)), dims)
 
 
 def _select_scatter(node: fx.Node) -> Signature:
-    dims = _free(len(_shape(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
     return Signature([dims, [entry for entry in dims if entry is not None]], dims)
 
 
 def _permute(node: fx.Node) -> Signature:
-    named, dims = _named(node), _free(len(_shape(node)))
+    named, dims = _named(node), _free(len(shape_of(node)))
     order = list(named.get("dims", range(len(dims))))
     if "dims" not in named:
         first, second = named.get("dim0", 0), named.get("dim1", -1)
@@ -103,7 +98,7 @@ def _permute(node: fx.Node) -> Signature:
 
 def _reshape(node: fx.Node) -> Signature:
     """Within each run of dims that merge or part, only the outermost can stay split."""
-    before, after = _shape(operands(node)[0]), _shape(node)
+    before, after = shape_of(operands(node)[0]), shape_of(node)
     source: list[Dim | None] = [None] * len(before)
     result: list[Dim | None] = [None] * len(after)
     outermost = dict(_starts(after))
@@ -121,7 +116,7 @@ def _starts(shape: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def _reduction(node: fx.Node) -> Signature:
-    named, rank = _named(node), len(_shape(operands(node)[0]))
+    named, rank = _named(node), len(shape_of(operands(node)[0]))
     reduced = named.get("dim") or range(rank)
     kept = _free(rank, reduced)
     is_sum = node.target in (aten.sum.default, aten.sum.dim_IntList)
@@ -131,51 +126,51 @@ def _reduction(node: fx.Node) -> Signature:
 
 def _norm(node: fx.Node) -> Signature:
     x, *affine = operands(node)
-    dims = _free(len(_shape(x)), range(-len(_named(node)["normalized_shape"]), 0))
-    return Signature([dims, *([None] * len(_shape(weight)) for weight in affine)], dims)
+    dims = _free(len(shape_of(x)), range(-len(_named(node)["normalized_shape"]), 0))
+    return Signature([dims, *([None] * len(shape_of(weight)) for weight in affine)], dims)
 
 
 def _linear(node: fx.Node) -> Signature:
-    rows, inner, outer = _free(len(_shape(node)) - 1), Dim("in"), Dim("out")
+    rows, inner, outer = _free(len(shape_of(node)) - 1), Dim("in"), Dim("out")
     inputs: list[Dims] = [[*rows, inner], [outer, inner], [outer]]
     return Signature(inputs[: len(operands(node))], [*rows, outer], added_once=2)
 
 
 def _matmul(node: fx.Node) -> Signature | None:
-    left, right = map(_shape, operands(node))
+    left, right = map(shape_of, operands(node))
     if min(len(left), len(right)) < 2:
         return None
-    batch, rows, inner, columns = _shape(node)[:-2], Dim("rows"), Dim("inner"), Dim("columns")
+    batch, rows, inner, columns = shape_of(node)[:-2], Dim("rows"), Dim("inner"), Dim("columns")
     inputs = [[*_broadcast(left[:-2], batch), rows, inner], [*_broadcast(right[:-2], batch), inner, columns]]
     return Signature(inputs, [*_free(len(batch)), rows, columns])
 
 
 def _add_matmul(node: fx.Node) -> Signature:
     batch, rows, columns = Dim(0), Dim(1), Dim(2)
-    added = _broadcast(_shape(operands(node)[0]), _shape(node))
+    added = _broadcast(shape_of(operands(node)[0]), shape_of(node))
     return Signature([added, [batch, rows, None], [batch, None, columns]], [batch, rows, columns])
 
 
 def _embedding(node: fx.Node) -> Signature:
-    ids = _free(len(_shape(node)) - 1)
+    ids = _free(len(shape_of(node)) - 1)
     return Signature([[Dim("vocabulary"), Dim("width")], ids], [*ids, Dim("width")])
 
 
 def _attention(node: fx.Node) -> Signature:
     """Query heads stay with the key and value head that they share, unless all share one."""
-    shape, (_, k, _, mask) = _shape(node), arguments(node)[:4]
-    shared = _shape(k)[1]
+    shape, (_, k, _, mask) = shape_of(node), arguments(node)[:4]
+    shared = shape_of(k)[1]
     heads = Dim(1, shape[1] // shared if shared > 1 else 1)
     queries, keys = [Dim(0), heads, None, None], [Dim(0), Dim(1) if shared > 1 else None, None, None]
     inputs: list[Dims] = [queries, keys, keys]
     if mask is not None:
-        batch, head = (_broadcast(_shape(mask), shape) if len(_shape(mask)) == 4 else [None, None])[:2]
-        inputs.append([batch, head and heads, None, None][: len(_shape(mask))])
+        batch, head = (_broadcast(shape_of(mask), shape) if len(shape_of(mask)) == 4 else [None, None])[:2]
+        inputs.append([batch, head and heads, None, None][: len(shape_of(mask))])
     return Signature([*inputs, *[[heads]] * ("sinks" in node.kwargs)], queries)
 
 
 def _cross_entropy(node: fx.Node) -> Signature:
-    rows = _free(len(_shape(operands(node)[1])))
+    rows = _free(len(shape_of(operands(node)[1])))
     return Signature([[*rows, Dim("vocabulary")], rows], [], combines="vocabulary")
 
 
@@ -184,6 +179,7 @@ _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     ops.embedding: _embedding,
     ops.attention: _attention,
     ops.cross_entropy: _cross_entropy,
+    ops.add_to_objective: lambda node: Signature([_free(len(shape_of(operands(node)[0])))], []),
     aten.reshape: _reshape,
     aten.slice: _slice,
     aten.baddbmm: _add_matmul,

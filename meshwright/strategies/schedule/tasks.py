@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from meshwright.strategies.ir.mesh import Shard
+
 
 class Task(NamedTuple):
     """One run of a program. Chunk c lives on stage c modulo the number of stages."""
@@ -45,7 +47,7 @@ class TaskGraph:
 
 def training_graph(schedule: str, stages: int, micro_batches: int, chunks_per_stage: int = 1) -> TaskGraph:
     rounds = _rounds(micro_batches, stages if chunks_per_stage > 1 else micro_batches)
-    lanes, edges = [], []
+    lanes, edges, capacities = [], [], most_in_flight(schedule, stages, micro_batches, chunks_per_stage)
     for stage in range(stages):
         chunks = range(stage, stages * chunks_per_stage, stages)
         lane = {"lr": [Task("lr", stage)]}
@@ -53,15 +55,21 @@ def training_graph(schedule: str, stages: int, micro_batches: int, chunks_per_st
             ordered = chunks if role == "forward" else chunks[::-1]
             lane[role] = [Task(role, chunk, micro) for group in rounds for chunk in ordered for micro in group]
         lanes.append(lane | {"optimizer": [Task("optimizer", stage)]})
-        capacity = stages - stage  # one micro-batch for each stage between here and the loss
-        if schedule == "gpipe":
-            capacity = micro_batches
-        elif chunks_per_stage > 1:  # a whole round passes through the earlier chunks first
-            capacity = 2 * capacity - 1 + (chunks_per_stage - 1) * len(rounds[0])
-        edges.append([Edge("forward", "backward", capacity)])
+        edges.append([Edge("forward", "backward", capacities[stage])])
         if schedule == "zero_bubble":  # later stages put weight gradients off, up to the first stage's memory
             edges[-1] += [Edge("forward", "weight", stages), Edge("backward", "weight", stage + 1)]
     return TaskGraph(lanes, edges, stages * chunks_per_stage)
+
+
+def most_in_flight(schedule: str, stages: int, micro_batches: int, chunks_per_stage: int) -> list[int]:
+    """For each stage, how many forward tasks may be ahead of their backward."""
+    if schedule == "gpipe":
+        return [micro_batches] * stages
+    to_loss = range(stages, 0, -1)  # one micro-batch for each stage between here and the loss
+    if chunks_per_stage == 1:
+        return list(to_loss)
+    first_round = -(-micro_batches // max(1, micro_batches // stages))  # passes through the earlier chunks first
+    return [2 * count - 1 + (chunks_per_stage - 1) * first_round for count in to_loss]
 
 
 def evaluation_graph(stages: int, chunks_per_stage: int = 1) -> TaskGraph:
@@ -74,7 +82,5 @@ def evaluation_graph(stages: int, chunks_per_stage: int = 1) -> TaskGraph:
 
 def _rounds(micro_batches: int, least: int) -> list[range]:
     """The micro-batches in as many rounds of at least `least` as they fill, longest first."""
-    count = max(1, micro_batches // least)
-    each, extra = divmod(micro_batches, count)
-    bounds = itertools.accumulate((each + (index < extra) for index in range(count)), initial=0)
+    bounds = itertools.accumulate(Shard.balanced(0, micro_batches, max(1, micro_batches // least)).sizes, initial=0)
     return [range(*pair) for pair in itertools.pairwise(bounds)]

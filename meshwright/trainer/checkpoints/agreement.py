@@ -3,11 +3,19 @@
 from typing import Any
 
 from meshwright.conf.errors import ConfigError
-from meshwright.conf.schema import Config, ModelConfig
+from meshwright.conf.layout import ModelConfig
+from meshwright.conf.schema import Config
+from meshwright.models.gpt2.family import SHAPE
 from meshwright.trainer.checkpoints.manifest import Checkpoint, DataIdentity
 
-SHAPE = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size", "bias", "layer_norm_eps")
-_FIXED = (*(f"model.{key}" for key in SHAPE), "data.seq_len", "data.shuffle", "train.seed", "train.global_batch_size")
+_FIXED = (
+    *(f"model.{key}" for key in SHAPE),
+    "optim.name",
+    "data.seq_len",
+    "data.shuffle",
+    "train.seed",
+    "train.global_batch_size",
+)
 _TOKEN_SOURCES = ("data.path", "data.tokenizer", "data.text_field", "data.prompt_field", "data.completion_field")
 
 
@@ -58,7 +66,7 @@ def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
     then, now = _model_settings(checkpoint.manifest.model), _model_settings(config.model)
     if "model_type" not in config.model.args:  # only a config of transformers gains and loses keys between releases
         then, now = dict.fromkeys(now) | then, dict.fromkeys(then) | now
-    saved = checkpoint.manifest.settings | then
+    saved = {"optim.name": "adamw"} | checkpoint.manifest.settings | then
     return {
         key: f"{key} is {_spelled(value)} and was {_spelled(saved[key])}"
         for key, value in (now | settings_of(config)).items()

@@ -9,13 +9,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, Field, PositiveInt
 
 from meshwright.conf.errors import ConfigError
-from meshwright.conf.schema import ModelConfig
+from meshwright.conf.layout import ModelConfig
 from meshwright.trainer.data.tokenizers import HubTokenizer
 
 FORMAT = 1
 MANIFEST, TOKENIZER = "checkpoint.json", "tokenizer.json"
 # Tensors are named by one of these prefixes and the model's own name for the parameter.
-WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS = "model.", "optimizer.exp_avg.", "optimizer.exp_avg_sq."
+WEIGHTS, OPTIMIZER_STATE = "model.", "optimizer.{}."
 UPDATES, LOSS_SCALE = "optimizer.updates", "optimizer.loss_scale_history"
 
 

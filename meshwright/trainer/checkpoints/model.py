@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright.conf.errors import ConfigError
-from meshwright.models import transformers_models
-from meshwright.models.building import build_skeleton
-from meshwright.models.source import GPT2Source
+from meshwright.models.families import family_of
 from meshwright.trainer.checkpoints.boxes import Box
 from meshwright.trainer.checkpoints.manifest import WEIGHTS, Checkpoint, DamagedError
 from meshwright.trainer.checkpoints.shards import ShardReader
@@ -47,33 +45,28 @@ class SavedModel:
     def weights(self) -> dict[str, Tensor]:
         """Needs none of an own model's code."""
         reader = ShardReader(self.checkpoint)
-        if self.checkpoint.manifest.model.target is None:
-            shapes = {name: each.shape for name, each in self._skeleton().named_parameters()}
-        else:
-            shapes = reader.shapes(WEIGHTS)
+        shapes = reader.shapes(WEIGHTS)
+        if (skeleton := self._skeleton()) is not None:
+            shapes = {name: each.shape for name, each in skeleton.named_parameters()}
         weights = {name: torch.empty(shape) for name, shape in shapes.items()}
         reader.fill([Box.whole(WEIGHTS + name, weight) for name, weight in weights.items()])
         return weights
 
     def module(self) -> torch.nn.Module:
-        skeleton, weights = self._skeleton(), self.weights()
-        filled: dict[int, Any] = {}
-        for name, weight in skeleton.named_parameters():
-            if name not in weights or weights[name].shape != weight.shape:
-                raise DamagedError(self.checkpoint.path, f"it has no {name} of shape {tuple(weight.shape)}")
-            filled[id(weight)] = torch.nn.Parameter(weights[name])
+        if (skeleton := self._skeleton()) is None:
+            raise ConfigError(
+                f"The checkpoint {self.checkpoint.path} holds a {self.checkpoint.manifest.model.target}, and code that "
+                "a checkpoint names is never run. Export it, and load its model.safetensors into your model."
+            )
+        filled: dict[int, Any] = {
+            id(skeleton.get_parameter(name)): torch.nn.Parameter(x) for name, x in self.weights().items()
+        }
         return copy.deepcopy(skeleton, filled).eval()
 
-    def _skeleton(self) -> torch.nn.Module:
+    def _skeleton(self) -> torch.nn.Module | None:
         config = self.checkpoint.manifest.model
-        if config.target is None:
-            return GPT2Source(config, seed=0).skeleton()
-        if (shipped := transformers_models.shipped_class(config)) is None:
-            raise ConfigError(
-                f"The checkpoint {self.checkpoint.path} holds a {config.target}, and code that a checkpoint names is "
-                "never run. Export it, and load its model.safetensors into your model."
-            )
+        family = family_of(config, trusted=False)
         try:
-            return build_skeleton(lambda: transformers_models.construct(shipped, config.args), seed=0)[0]
+            return family.rebuild(config)
         except Exception as error:  # each model checks its config in its own way
             raise DamagedError(self.checkpoint.path, f"its settings do not describe a {config.target}") from error

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.checkpoints.agreement import settings_of
 from meshwright.trainer.checkpoints.manifest import MANIFEST, TOKENIZER, Checkpoint, Checksum, DamagedError, Manifest
-from meshwright.trainer.job import Job
+from meshwright.trainer.data.tokenizers import Tokenizer
 
 Notify = Callable[[str], None]
 
@@ -65,30 +64,21 @@ class CheckpointStore:
             if later > step:
                 path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
 
-    def commit(self, job: Job, step: int) -> Path:
+    def commit(self, staging: Path, ranks: int, manifest: Manifest, tokenizer: Tokenizer | None, keep: int) -> Path:
         """Completes a checkpoint whose shards every rank has written. Only then are older ones dropped."""
         from meshwright.trainer.checkpoints.shards import merge_indexes
 
-        assert job.staging is not None and job.data_identity is not None
-        staged, final = step_folder(job.staging, step), step_folder(self.path, step)
-        files = merge_indexes(staged, job.plan.mesh.size)
-        if job.tokenizer is not None:
-            _write(staged / TOKENIZER, job.tokenizer.portable().definition)
-            files[TOKENIZER] = Checksum.of(staged / TOKENIZER)
-        manifest = Manifest(
-            step=step,
-            model=job.config.model,
-            settings=settings_of(job.config),
-            data=job.data_identity,
-            end_of_text=job.tokenizer.end_of_text if job.tokenizer else None,
-            files=files,
-        )
+        staged, final = step_folder(staging, manifest.step), step_folder(self.path, manifest.step)
+        manifest.files = merge_indexes(staged, ranks)
+        if tokenizer is not None:
+            _write(staged / TOKENIZER, tokenizer.portable().definition)
+            manifest.files[TOKENIZER] = Checksum.of(staged / TOKENIZER)
         _write(staged / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
         sync(staged)
         staged.rename(final)
         sync(self.path)
-        for old in list(self.folders().values())[: -job.config.checkpoint.keep]:
-            shutil.rmtree(old.rename(job.staging / f"old-{old.name}"), ignore_errors=True)
+        for old in list(self.folders().values())[:-keep]:
+            shutil.rmtree(old.rename(staging / f"old-{old.name}"), ignore_errors=True)
         return final
 
 

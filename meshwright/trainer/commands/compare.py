@@ -12,15 +12,16 @@ from meshwright.conf.schema import Config
 from meshwright.trainer.comparison.judge import Judge
 from meshwright.trainer.comparison.limits import FINDINGS
 from meshwright.trainer.comparison.locate import locate
+from meshwright.trainer.comparison.printing import print_divergence, print_steps, print_verdicts, save_plot
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import METRICS, Outcome, Tolerance, Verdict, compare_outcomes
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.report.comparison import print_divergence, print_steps, print_verdicts, save_plot
+from meshwright.trainer.job.job import Job
+from meshwright.trainer.planner.prepare import prepare
 from meshwright.trainer.report.console import print_heading, progress
 from meshwright.trainer.report.engine import print_engine_notices
 from meshwright.trainer.report.status import Status, reporting
 from meshwright.trainer.report.training_log import TrainingLog
-from meshwright.trainer.run_folder import RunFolder, read_metrics
+from meshwright.trainer.run.folder import RunFolder, read_metrics
 
 _MATHS = ("model", "data", "train", "optim")
 # Stored runs have no reference to measure rounding noise on. These are about one unit in bf16's last place, and ten.

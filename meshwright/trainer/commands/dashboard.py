@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from meshwright.trainer.dashboard.server import open_dashboard
+from meshwright.trainer.report.dashboard.server import open_dashboard
 
 
 def dashboard(folder: str | None, port: int | None) -> None:

@@ -10,8 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from meshwright.conf.errors import ConfigError, RunError
-from meshwright.models import transformers_models
-from meshwright.models.huggingface import exported_config, exported_weights
+from meshwright.models.families import family_of
 from meshwright.trainer.checkpoints.model import SavedModel
 
 
@@ -22,13 +21,8 @@ def export(checkpoint: str | Path, folder: str | Path, tokenizer: str | None, co
             f"{folder} exists and is not an empty folder. Choose another, so that nothing is overwritten."
         )
     model = SavedModel.find(checkpoint, tokenizer, lambda message: console.print(message, soft_wrap=True))
-    weights, config = model.weights(), model.checkpoint.manifest.model
-    if config.target is None:
-        weights, described = exported_weights(weights), exported_config(config, model.end_of_text_id)
-    elif transformers_models.shipped_class(config):
-        described = transformers_models.exported_config(config, model.end_of_text_id)
-    else:
-        described = {"_target_": config.target, "args": config.args}
+    config = model.checkpoint.manifest.model
+    described, weights = family_of(config, trusted=False).export(config, model.weights(), model.end_of_text_id)
     texts = {"config.json": json.dumps(described, indent=2)}
     if model.tokenizer is not None:
         settings = {
@@ -46,7 +40,7 @@ def export(checkpoint: str | Path, folder: str | Path, tokenizer: str | None, co
             scratch = Path(name)
             for filename, text in texts.items():
                 (scratch / filename).write_bytes(text.encode())
-            save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+            save_file(dict(weights), scratch / "model.safetensors", {"format": "pt"})
             shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # it is written for its owner alone
             for path in list(scratch.iterdir()):
                 path.rename(target / path.name)

@@ -4,16 +4,16 @@ from rich.console import Console
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
-from meshwright.trainer.dashboard.page import write_report
-from meshwright.trainer.job import compiling, prepare
 from meshwright.trainer.planner.fitting import does_not_fit
 from meshwright.trainer.planner.forecast import Forecast
+from meshwright.trainer.planner.prepare import compiling, prepare
 from meshwright.trainer.report.console import print_heading
+from meshwright.trainer.report.dashboard.page import write_report
 from meshwright.trainer.report.engine import print_engine
 from meshwright.trainer.report.plan_tables import print_plan
 from meshwright.trainer.report.predictions import print_prediction
 from meshwright.trainer.report.ranking import print_ranking
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.run.folder import RunFolder
 
 
 def plan(config: Config, console: Console) -> None:
@@ -35,9 +35,9 @@ def plan(config: Config, console: Console) -> None:
     print_prediction(console, forecast.to_json(), job.plan.device == "cuda" and job.plan.low_precision is None)
     if job.ranking is not None:
         print_ranking(console, job.ranking)
-    if forecast.room is not None and not forecast.fits:
+    if forecast.capacity is not None and not forecast.fits:
         with compiling():
-            advice = does_not_fit(job.model.skeleton(), job.config, forecast.room.needed(forecast.costs.peaks))
+            advice = does_not_fit(job.model.skeleton(), job.config, forecast.capacity.needed(forecast.costs.peaks))
         console.print(advice, style="bold red", soft_wrap=True)
     print_engine(console, job)
     console.print(f"Saved as {folder.path / 'plan.json'}. Add plan.rank=0 to see that rank's program.", soft_wrap=True)

@@ -19,9 +19,9 @@ from meshwright.trainer.report.predictions import print_beside_measured
 from meshwright.trainer.report.ranking import print_ranking
 from meshwright.trainer.report.status import reporting
 from meshwright.trainer.report.training_log import TrainingLog
-from meshwright.trainer.run_folder import read_metrics
+from meshwright.trainer.run.folder import read_metrics
+from meshwright.trainer.run.training import TrainingRun, follow, open_run
 from meshwright.trainer.runtime.events import Row
-from meshwright.trainer.training_run import TrainingRun, follow, open_run
 
 
 @dataclass(frozen=True)

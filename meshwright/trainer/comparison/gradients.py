@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.trainer.comparison.limits import Check, Limits, Quantity, distance, norm
 from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.rounding import RoundedReference, precision_of
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Row
 from meshwright.trainer.runtime.inspection import InspectedStep
 from meshwright.trainer.runtime.loop import diverged

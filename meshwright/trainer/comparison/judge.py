@@ -10,8 +10,7 @@ from meshwright.strategies.plan import Plan
 from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import Drift, Outcome, Tolerance, Verdict, compare_outcomes
-from meshwright.trainer.job import Job
-from meshwright.trainer.launch import launch
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Emit, FinalWeights, Row, StepDone
 from meshwright.trainer.runtime.gather import whole_weights
 
@@ -25,7 +24,7 @@ _DRIFT_CEILING = Tolerance(loss=1e-2, grad_norm=1e-1, weights=0.5)
 
 def run_plan(job: Job, on_event: Emit = lambda _: None) -> Outcome:
     rows, shards = [], {}
-    with launch(job, send_weights=True) as events:
+    with job.launch(send_weights=True) as events:
         for event in events:
             on_event(event)
             if isinstance(event, StepDone):

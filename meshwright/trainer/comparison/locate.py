@@ -14,8 +14,8 @@ from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.rounding import RoundedReference
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import Divergence, Verdict
-from meshwright.trainer.fetching import fetched_steps
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.fetching import fetched_steps
+from meshwright.trainer.job.job import Job
 
 _NOISE_MARGIN = 8  # a tensor has parted once it is this many times further off than rounding puts the reference
 _LEAST_NOISE = 1e-6  # relative

@@ -1,4 +1,4 @@
-"""The reference: the plain module under eager autograd and `torch.optim.AdamW`, in one process.
+"""The reference: the plain module under eager autograd and a `torch.optim` optimizer, in one process.
 
 It shares the initial weights, the batches, the rate schedule and the dropout mask function with a plan. It uses no
 part of the compiler and no fused op, which is what makes a match a proof.
@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,8 +21,9 @@ from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import IGNORED
 from meshwright.trainer.comparison.seeded_dropout import SeededDropout
 from meshwright.trainer.data.dataset import Batch
-from meshwright.trainer.job import Job
-from meshwright.trainer.learning_rate import learning_rate
+from meshwright.trainer.job.job import Job
+from meshwright.trainer.optim.learning_rate import learning_rate
+from meshwright.trainer.optim.registry import optimizer_for
 from meshwright.trainer.runtime.events import Row
 
 _FP16_SCALE = 256.0  # keeps small gradients from underflowing, with room above
@@ -35,16 +37,15 @@ class Reference:
         self.autocast, self.loss_scale = autocast, _FP16_SCALE if autocast == torch.float16 else 1.0
         skeleton = job.model.skeleton()
         filled: dict[int, Any] = {
-            id(weight): nn.Parameter(job.model.initial_weight(name, tuple(weight.shape)).clone())
+            id(weight): nn.Parameter(job.model.initial_weight(name, tuple(weight.shape)).clone(), weight.requires_grad)
             for name, weight in skeleton.named_parameters()
         }
         self.model = copy.deepcopy(skeleton, filled).to(self.device)
-        optim, weights = job.config.optim, list(self.model.parameters())
-        groups = [
-            {"params": [weight for weight in weights if weight.dim() >= 2], "weight_decay": optim.weight_decay},
-            {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps, foreach=False)
+        self._trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        optimizer, groups = optimizer_for(job.config.optim), defaultdict[int, list[Tensor]](list)
+        for name, weight in self._trainable.items():
+            groups[optimizer.group_of(name, weight.shape)].append(weight)
+        self._optimizers = [optimizer.eager(*group) for group in groups.items()]
 
     def step(self, step: int, skip_update: bool = False) -> Row:
         row = self.backward(step)
@@ -80,11 +81,11 @@ class Reference:
     def backward(self, step: int) -> Row:
         config, batch = self.job.config, self.job.data.training_batch(step)
         self.model.train()
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         with SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)):
-            loss = self._summed_loss(batch) / max(batch.target_count, 1)
+            loss = self._summed_loss(batch) / batch.counts()["targets"]
         (loss * self.loss_scale).backward()
-        for weight in self.model.parameters():  # one that the model never uses still decays
+        for weight in self._trainable.values():  # one that the model never uses still decays
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         gradients = [weight.grad.div_(self.loss_scale) for weight in self.model.parameters() if weight.grad is not None]
         norm = math.hypot(*(torch.linalg.vector_norm(gradient, dtype=torch.float64).item() for gradient in gradients))
@@ -98,9 +99,9 @@ class Reference:
     def update(self, row: Row) -> None:
         if clip := self.job.config.optim.grad_clip:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, torch.tensor(row["grad_norm"]))
-        for group in self.optimizer.param_groups:
-            group["lr"] = row["lr"]
-        self.optimizer.step()
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = row["lr"]
+            optimizer.step()
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:

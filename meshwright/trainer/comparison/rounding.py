@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.comparison.reference import Reference
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Row
 
 

@@ -12,8 +12,7 @@ from meshwright.trainer.comparison.gradients import GradientChecker
 from meshwright.trainer.comparison.limits import Check, Quantity, norm, relative
 from meshwright.trainer.comparison.updates import UpdateChecker
 from meshwright.trainer.comparison.verdict import METRICS, Outcome, Tolerance, Verdict
-from meshwright.trainer.job import Job
-from meshwright.trainer.launch import launch
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Emit, FinalWeights, Row
 from meshwright.trainer.runtime.gather import whole_weights
 from meshwright.trainer.runtime.inspection import InspectedStep, StepCollector, TrainingState
@@ -26,7 +25,7 @@ def check_steps(
 ) -> tuple[Verdict, Outcome]:
     """The verdict has no free-running reference yet. Memory holds two steps' state, however long the run."""
     checker, collector, shards = _StepChecker(job), StepCollector(job.plan), {}
-    with _leaving_cores_to_ranks(job), launch(replace(job, inspected=True), send_weights=True) as events:
+    with _leaving_cores_to_ranks(job), replace(job, inspected=True).launch(send_weights=True) as events:
         for event in events:
             on_event(event)
             if isinstance(event, FinalWeights):
@@ -52,10 +51,14 @@ def _leaving_cores_to_ranks(job: Job) -> Iterator[None]:
 
 class _StepChecker:
     def __init__(self, job: Job) -> None:
-        self._job, self._gradients, self._updates = job, GradientChecker(job), UpdateChecker(job.config)
+        self._job, self._gradients, self._updates = (
+            job,
+            GradientChecker(job),
+            UpdateChecker(job.config.optim, job.config.train.steps),
+        )
         weights = self._gradients.initial_weights()
         zeros = {name: torch.zeros((), dtype=x.dtype).expand(x.shape) for name, x in weights.items()}
-        self._state = TrainingState(weights, zeros, zeros)
+        self._state = TrainingState(weights, dict.fromkeys(job.plan.optimizer_state, zeros))
         self._rows: list[Row] = []
         self._differences: list[Row] = []
         self._worst: dict[Quantity, Check] = {}

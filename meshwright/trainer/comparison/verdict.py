@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.models.source import ModelSource
+from meshwright.models.family import ModelSource
 from meshwright.trainer.comparison.limits import Check, Finding, norm, relative
 from meshwright.trainer.runtime.events import Row
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 
 from meshwright.conf.errors import ConfigError
-from meshwright.conf.schema import Config
+from meshwright.conf.schema import DataConfig
 from meshwright.models.hub import find_file
 from meshwright.trainer.data.cache import TextSource
 from meshwright.trainer.data.files import find_files, kind_of
@@ -22,9 +22,11 @@ class Corpus:
     tokenizer: Tokenizer | None  # `.bin` files need none
 
 
-def load_corpus(config: Config, console: Console | None = None, tokenizer: Tokenizer | None = None) -> Corpus:
+def load_corpus(
+    data: DataConfig, pretrained: str | None, console: Console | None = None, tokenizer: Tokenizer | None = None
+) -> Corpus:
     """A given `tokenizer` stands in for the one that the config names."""
-    data, fields = config.data, fields_of(config.data)
+    fields = fields_of(data)
     try:
         splits = [[] if data.path is None else find_files("data.path", data.path)]
         if data.val_path is not None:
@@ -41,7 +43,7 @@ def load_corpus(config: Config, console: Console | None = None, tokenizer: Token
         texts = [source for source in sources if isinstance(source, TextSource)]
         if len(fields) > 1 and (data.path is None or len(texts) < len(sources)):
             raise ConfigError("data.prompt_field is set, but the data has no fields. Name JSONL or Parquet files.")
-        tokenizer = tokenizer or _named_tokenizer(config, needed=bool(texts))
+        tokenizer = tokenizer or _named_tokenizer(data.tokenizer, pretrained, needed=bool(texts))
         if texts and tokenizer is None:
             if len(texts) < len(sources):
                 raise ConfigError(
@@ -66,16 +68,11 @@ def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
     return [path for path in files if path.resolve() not in resolved]
 
 
-def _named_tokenizer(config: Config, needed: bool) -> Tokenizer | None:
-    name, pretrained = config.data.tokenizer, config.model.pretrained
+def _named_tokenizer(name: str | None, pretrained: str | None, needed: bool) -> Tokenizer | None:
+    if name in ("bytes", "chars"):
+        return ByteTokenizer() if name == "bytes" else None
     if name is not None:
-        return (
-            ByteTokenizer()
-            if name == "bytes"
-            else None
-            if name == "chars"
-            else HubTokenizer.load("data.tokenizer", name)
-        )
+        return HubTokenizer.load("data.tokenizer", name)
     if pretrained is not None and (needed or find_file("model.pretrained", pretrained, "tokenizer.json")):
         return HubTokenizer.load("model.pretrained", pretrained)
     return None

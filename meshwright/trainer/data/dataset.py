@@ -2,32 +2,49 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from meshwright.conf.errors import ConfigError
-from meshwright.conf.schema import Config
+from meshwright.conf.schema import DataConfig, TrainConfig
+from meshwright.strategies.ir.batch import field_placements
+from meshwright.strategies.ir.mesh import Coordinate, Mesh
 from meshwright.strategies.kernels.loss import IGNORED
 from meshwright.trainer.data.corpus import Corpus
 from meshwright.trainer.data.shuffle import shuffled
 from meshwright.trainer.data.tokens import TokenStream
 
 
-class Batch(NamedTuple):
-    tokens: Tensor
-    targets: Tensor
+class Batch(dict[str, Tensor]):
+    """Samples, by the names of `FIELDS`."""
+
+    @property
+    def tokens(self) -> Tensor:
+        return self["tokens"]
+
+    @property
+    def targets(self) -> Tensor:
+        return self["targets"]
 
     @property
     def target_count(self) -> int:
         return int((self.targets != IGNORED).sum())
 
-    def share(self, replica: int, replicas: int, micro_batch_size: int) -> list[Tensor]:
-        """One dp rank's tokens and targets, by micro-batch."""
-        shape = (-1, replicas, micro_batch_size, self.tokens.shape[1])
-        return [part.reshape(shape)[:, replica].contiguous() for part in self]
+    def counts(self) -> dict[str, int]:
+        """What a summand of the objective can be divided by."""
+        return {"targets": max(self.target_count, 1), "tokens": self.tokens.numel()}
+
+    def share(self, mesh: Mesh, at: Coordinate, micro_batch_size: int) -> dict[str, Tensor]:
+        """One rank's part of each field, by micro-batch."""
+        found = {}
+        for name, whole in self.items():
+            parts = whole.unflatten(0, (-1, mesh.dp * micro_batch_size))
+            region = field_placements(name, parts.shape[1:], mesh).region(parts.shape[1:], at)
+            found[name] = parts[:, *region].contiguous()
+        return found
 
 
 class Batches(Protocol):
@@ -56,7 +73,7 @@ class Split:
         tokens, targets = rows[:, :-1].copy(), rows[:, 1:].copy()
         if self.stream.prompts is not None:
             targets[self.stream.prompts.open()[positions[:, 1:]] == 1] = IGNORED
-        return Batch(torch.from_numpy(tokens), torch.from_numpy(targets))
+        return Batch(tokens=torch.from_numpy(tokens), targets=torch.from_numpy(targets))
 
 
 @dataclass(frozen=True)
@@ -67,9 +84,9 @@ class Dataset:
     shuffle_seed: int | None
 
     @classmethod
-    def split(cls, corpus: Corpus, config: Config) -> "Dataset":
+    def split(cls, corpus: Corpus, data: DataConfig, train: TrainConfig) -> "Dataset":
         """Validation takes the end of the training stream, unless it has files of its own."""
-        data, total = config.data, len(corpus.training)
+        total = len(corpus.training)
         assert data.seq_len is not None
         too_few = f"tokens, but one sample of data.seq_len={data.seq_len} needs {data.seq_len + 1}"
         if corpus.validation is None:
@@ -88,7 +105,7 @@ class Dataset:
                 f"data.path={data.path or '(built in)'} has {total} {too_few}{holding}. "
                 f"Use more data, or lower {'those two' if held_out else 'it'}."
             )
-        return cls(training, validation, config.train.global_batch_size, config.train.seed if data.shuffle else None)
+        return cls(training, validation, train.global_batch_size, train.seed if data.shuffle else None)
 
     def training_batch(self, step: int) -> Batch:
         positions = np.arange((step - 1) * self.batch_size, step * self.batch_size)

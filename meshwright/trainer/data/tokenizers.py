@@ -11,8 +11,7 @@ import numpy as np
 import tokenizers
 
 from meshwright.conf.errors import ConfigError
-from meshwright.models.hub import find_file, require_file
-from meshwright.models.huggingface import read_json
+from meshwright.models.hub import find_file, read_json, require_file
 
 _GPT2_END_OF_TEXT = "<|endoftext|>"
 

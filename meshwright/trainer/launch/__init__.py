@@ -7,20 +7,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.job import Job
 from meshwright.trainer.launch.processes import run_processes
 from meshwright.trainer.launch.threads import run_threads
+from meshwright.trainer.runtime.assignment import Assignment
 from meshwright.trainer.runtime.events import Event
 
 
-def launch(
-    job: Job, send_weights: bool = False, stop: threading.Event | None = None
-) -> AbstractContextManager[Iterator[Event]]:
+def launch(work: Assignment, launcher: str, stop: threading.Event) -> AbstractContextManager[Iterator[Event]]:
     """Runs the job while its events are read. Leaving the context ends every rank.
 
     Setting `stop` ends a job that has a `staging` folder at the next step boundary.
     """
-    if job.plan.deepspeed is not None and importlib.util.find_spec("deepspeed") is None:
+    if work.plan.deepspeed is not None and importlib.util.find_spec("deepspeed") is None:
         raise ConfigError("engine=deepspeed needs DeepSpeed, which is installed only on Linux. Use engine=torch.")
-    run = run_threads if job.config.launcher == "threads" else run_processes
-    return contextlib.closing(run(job, send_weights, stop or threading.Event()))
+    run = run_threads if launcher == "threads" else run_processes
+    return contextlib.closing(run(work, stop))

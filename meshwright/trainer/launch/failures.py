@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.strategies.ir.mesh import Mesh
-from meshwright.trainer.runtime.link import Pulse
+from meshwright.trainer.transport.heartbeat import Heartbeat
 
-BEAT_S = 0.25  # between two looks at a rank's pulse
+BEAT_S = 0.25  # between two looks at a rank's heartbeat
 
 
 class RankError(RunError):
@@ -26,18 +26,18 @@ class Failure:
     would_recur: bool = False
 
     @classmethod
-    def of(cls, mesh: Mesh, rank: int, error: BaseException, pulse: Pulse | None = None) -> "Failure":
+    def of(cls, mesh: Mesh, rank: int, error: BaseException, heartbeat: Heartbeat | None = None) -> "Failure":
         if isinstance(error, RunError | ConfigError):
             return cls(False, time.monotonic(), str(error), would_recur=True)
-        waiting = pulse is not None and pulse.waiting
+        waiting = heartbeat is not None and heartbeat.waiting
         trace = "" if waiting else "\n" + "".join(traceback.format_exception(error)).rstrip()
         doing = " while waiting for other ranks" if waiting else ""
         return cls(waiting, time.monotonic(), f"{position(mesh, rank)} failed{doing}: {error}{trace}")
 
     @classmethod
-    def of_device_wait(cls, mesh: Mesh, rank: int, pulse: Pulse) -> "Failure | None":
+    def of_device_wait(cls, mesh: Mesh, rank: int, heartbeat: Heartbeat) -> "Failure | None":
         """If the rank's GPU has waited too long for others. Its own thread is blocked then, and cannot say so."""
-        if pulse.device_waits is None or (error := pulse.device_waits.timed_out()) is None:
+        if heartbeat.device_waits is None or (error := heartbeat.device_waits.timed_out()) is None:
             return None
         return cls(True, time.monotonic(), f"{position(mesh, rank)} failed while waiting for other ranks: {error}")
 

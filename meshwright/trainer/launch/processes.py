@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from meshwright.trainer.job import Job
-from meshwright.trainer.launch.distributed import loopback_only, run_process_rank
 from meshwright.trainer.launch.failures import BEAT_S, Failure, RankError, Watchdog, position
+from meshwright.trainer.launch.process_rank import run_process_rank
 from meshwright.trainer.launch.signals import STOP_SIGNALS
+from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
 from meshwright.trainer.runtime.events import Event
-from meshwright.trainer.runtime.link import Link
+from meshwright.trainer.transport.distributed import loopback_only
 
 _SETTLE_S = 0.5  # after one rank fails, how long the others have to show an earlier cause
 _EXIT_S = 1.0  # for a rank that has finished to end by itself
@@ -33,25 +33,25 @@ _BEAT, _FINISHED = "beat", "finished"
 _Ranks = dict[Connection, tuple[int, BaseProcess]]
 
 
-def run_processes(job: Job, send_weights: bool, stop: threading.Event) -> Generator[Event, None, None]:
+def run_processes(work: Assignment, stop: threading.Event) -> Generator[Event, None, None]:
     """Ranks fork from a server that has imported torch and run no maths, which is quick and safe."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_preloaded(job))
+    context.set_forkserver_preload(_preloaded(work))
     ranks: _Ranks = {}
     with tempfile.TemporaryDirectory(prefix="meshwright-") as name:
         folder = Path(name)
-        (folder / "job").write_bytes(pickle.dumps(job))
+        (folder / "job").write_bytes(pickle.dumps(work))
         try:
-            for rank in range(job.plan.mesh.size):
+            for rank in range(work.plan.mesh.size):
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_rank_main, args=(folder, rank, writer, send_weights), daemon=True)
+                process = context.Process(target=_rank_main, args=(folder, rank, writer), daemon=True)
                 try:
                     process.start()
                 except (EOFError, OSError) as error:
-                    raise RankError(f"{position(job.plan.mesh, rank)} could not be started: {error}.") from error
+                    raise RankError(f"{position(work.plan.mesh, rank)} could not be started: {error}.") from error
                 writer.close()
                 ranks[reader] = (rank, process)
-            yield from _supervise(job, dict(ranks), stop, folder)
+            yield from _supervise(work, dict(ranks), stop, folder)
             for _, finished in ranks.values():  # killed now, it would leak the semaphore of Inductor's progress bar
                 finished.join(_EXIT_S)
         finally:
@@ -62,21 +62,21 @@ def run_processes(job: Job, send_weights: bool, stop: threading.Event) -> Genera
                 reader.close()
 
 
-def _preloaded(job: Job) -> list[str]:
+def _preloaded(work: Assignment) -> list[str]:
     modules = [__name__]
-    if job.staging and job.config.checkpoint.keep:
-        modules.append("meshwright.trainer.checkpoints.rank_state")
-    if job.plan.deepspeed is not None:
+    if work.staging and work.checkpoint.keep:
+        modules.append("meshwright.trainer.checkpoints.writing")
+    if work.plan.deepspeed is not None:
         modules.append("torch._dynamo")  # which torch's optimizers import
         if not torch.cuda.device_count():  # with a GPU, importing DeepSpeed may start CUDA, which no fork survives
             modules.append("meshwright.trainer.engines.deepspeed.preload")
     return modules
 
 
-def _supervise(job: Job, running: _Ranks, stop: threading.Event, folder: Path) -> Generator[Event, None, None]:
-    mesh = job.plan.mesh
+def _supervise(work: Assignment, running: _Ranks, stop: threading.Event, folder: Path) -> Generator[Event, None, None]:
+    mesh = work.plan.mesh
     failures: dict[int, Failure] = {}
-    watchdog, settled = Watchdog(mesh, job.config.run.timeout, _START_S), float("inf")
+    watchdog, settled = Watchdog(mesh, work.run.timeout, _START_S), float("inf")
     while running and time.monotonic() < settled:
         if stop.is_set():
             (folder / "stop").touch()
@@ -109,7 +109,7 @@ def _how_it_ended(process: BaseProcess) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
 
-def _rank_main(folder: Path, rank: int, parent: Connection, send_weights: bool) -> None:
+def _rank_main(folder: Path, rank: int, parent: Connection) -> None:
     sending, stop = threading.Lock(), threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None if stop.is_set() else stop.set())
@@ -118,37 +118,37 @@ def _rank_main(folder: Path, rank: int, parent: Connection, send_weights: bool) 
         with sending:
             parent.send_bytes(pickle.dumps(message))
 
-    link = Link(send, send_weights, stop)
+    link = LauncherLink(send, stop)
     threading.Thread(target=_keep_in_touch, args=(folder, link, send), daemon=True).start()
     os.environ.update(loopback_only())
-    job = pickle.loads((folder / "job").read_bytes())
-    if job.staging is None:  # there is nothing to save
+    work = pickle.loads((folder / "job").read_bytes())
+    if work.staging is None:  # there is nothing to save
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    ranks = job.plan.mesh.size
-    threading.Thread(target=_report_endless_wait, args=(job, rank, link, send), daemon=True).start()
+    ranks = work.plan.mesh.size
+    threading.Thread(target=_report_endless_wait, args=(work, rank, link, send), daemon=True).start()
     try:
-        run_process_rank(job, dist.FileStore(str(folder / "store"), ranks), rank, rank, ranks, link, folder)
+        run_process_rank(work, dist.FileStore(str(folder / "store"), ranks), rank, rank, ranks, link, folder)
         send(_FINISHED)
     except Exception as error:
         with contextlib.suppress(OSError):
-            send(Failure.of(job.plan.mesh, rank, error, link.pulse))
+            send(Failure.of(work.plan.mesh, rank, error, link.heartbeat))
         os._exit(1)  # an orderly exit would wait for collectives that will never finish
 
 
-def _report_endless_wait(job: Job, rank: int, link: Link, send: Callable[[Failure], None]) -> None:
-    while (failure := Failure.of_device_wait(job.plan.mesh, rank, link.pulse)) is None:
+def _report_endless_wait(work: Assignment, rank: int, link: LauncherLink, send: Callable[[Failure], None]) -> None:
+    while (failure := Failure.of_device_wait(work.plan.mesh, rank, link.heartbeat)) is None:
         time.sleep(BEAT_S)
     with contextlib.suppress(OSError):
         send(failure)
 
 
-def _keep_in_touch(folder: Path, link: Link, send: Callable[[str], None]) -> None:
-    """Passes the rank's pulse up and a request to stop down, and ends the rank when its launcher is gone."""
+def _keep_in_touch(folder: Path, link: LauncherLink, send: Callable[[str], None]) -> None:
+    """Passes the rank's heartbeat up and a request to stop down, and ends the rank when its launcher is gone."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     with contextlib.suppress(OSError):
         while launcher.is_alive():
-            if link.pulse.beats():
+            if link.heartbeat.beats():
                 send(_BEAT)
             if (folder / "stop").exists():
                 link.stop.set()

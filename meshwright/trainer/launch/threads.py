@@ -8,53 +8,52 @@ from collections.abc import Generator
 import torch
 
 from meshwright.strategies.native import regions_of
-from meshwright.trainer.job import Job
 from meshwright.trainer.launch.failures import BEAT_S, Failure, Watchdog
 from meshwright.trainer.launch.host import core_count, keep_freed_memory, threads_per_rank
 from meshwright.trainer.launch.numerics import numerics
-from meshwright.trainer.launch.rendezvous import AbortedError, Rendezvous, ThreadTransport
+from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
 from meshwright.trainer.runtime.events import Event
-from meshwright.trainer.runtime.link import Link
 from meshwright.trainer.runtime.loop import run_rank
+from meshwright.trainer.transport.threads import AbortedError, Rendezvous, ThreadTransport
 
 
-def run_threads(job: Job, send_weights: bool, stop: threading.Event) -> Generator[Event, None, None]:
+def run_threads(work: Assignment, stop: threading.Event) -> Generator[Event, None, None]:
     """The ranks' settings of torch are the whole process's, until the run ends."""
-    ranks = job.plan.mesh.size
-    with numerics(job.config.run), contextlib.ExitStack() as restore:
+    ranks = work.plan.mesh.size
+    with numerics(work.run), contextlib.ExitStack() as restore:
         for rank in range(ranks):  # here, as tracing is not thread-safe
-            for region in regions_of(job.plan.variant(rank).kernels):
-                region.load(_device(job, rank), threads_per_rank(ranks))
+            for region in regions_of(work.plan.variant(rank).kernels):
+                region.load(_device(work, rank), threads_per_rank(ranks))
         keep_freed_memory()
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads_per_rank(ranks))
-        yield from _run_ranks(job, send_weights, stop)
+        yield from _run_ranks(work, stop)
 
 
-def _run_ranks(job: Job, send_weights: bool, stop: threading.Event) -> Generator[Event, None, None]:
-    mesh = job.plan.mesh
+def _run_ranks(work: Assignment, stop: threading.Event) -> Generator[Event, None, None]:
+    mesh = work.plan.mesh
     rendezvous, stopping = (
-        Rendezvous(mesh.size, at_once=mesh.size if job.plan.device == "cuda" else core_count()),
+        Rendezvous(mesh.size, at_once=mesh.size if work.plan.device == "cuda" else core_count()),
         threading.Event(),
     )
     messages: queue.SimpleQueue[Event | Failure | int] = queue.SimpleQueue()  # a number is a rank that has finished
-    room = threading.Semaphore(4 * mesh.size)  # ranks must not run far ahead of a reader of fetched tensors
+    unread_slots = threading.Semaphore(4 * mesh.size)  # ranks must not run far ahead of a reader of fetched tensors
 
     def emit(event: Event) -> None:
-        while not (stopping.is_set() or room.acquire(timeout=0.1)):
+        while not (stopping.is_set() or unread_slots.acquire(timeout=0.1)):
             pass
         if stopping.is_set():
             raise AbortedError
         messages.put(event)
 
-    links = [Link(emit, send_weights, stop) for _ in range(mesh.size)]
+    links = [LauncherLink(emit, stop) for _ in range(mesh.size)]
 
     def rank_main(rank: int) -> None:
         try:
-            if (device := _device(job, rank)).type == "cuda":
+            if (device := _device(work, rank)).type == "cuda":
                 torch.cuda.set_device(device)
             with rendezvous.taking_part():
-                run_rank(job, ThreadTransport(rendezvous, mesh, rank, links[rank].pulse), device, links[rank])
+                run_rank(work, ThreadTransport(rendezvous, mesh, rank, links[rank].heartbeat), device, links[rank])
             messages.put(rank)
         except Exception as error:
             messages.put(Failure.of(mesh, rank, error))
@@ -62,12 +61,12 @@ def _run_ranks(job: Job, send_weights: bool, stop: threading.Event) -> Generator
     threads = [
         threading.Thread(target=rank_main, args=(rank,), name=f"rank {rank}", daemon=True) for rank in range(mesh.size)
     ]
-    running, watchdog, stuck = set(range(mesh.size)), Watchdog(mesh, job.config.run.timeout), None
+    running, watchdog, stuck = set(range(mesh.size)), Watchdog(mesh, work.run.timeout), None
     try:
         for thread in threads:
             thread.start()
         while running:
-            watchdog.hear(rank for rank in running if links[rank].pulse.beats())
+            watchdog.hear(rank for rank in running if links[rank].heartbeat.beats())
             try:
                 message = messages.get(timeout=BEAT_S)
             except queue.Empty:
@@ -80,13 +79,13 @@ def _run_ranks(job: Job, send_weights: bool, stop: threading.Event) -> Generator
                 running.remove(message)
             else:
                 yield message
-                room.release()
+                unread_slots.release()
     finally:
         stopping.set()
         rendezvous.abort()
         for thread in threads:
-            thread.join(BEAT_S if stuck else job.config.run.timeout)  # a thread cannot be killed
+            thread.join(BEAT_S if stuck else work.run.timeout)  # a thread cannot be killed
 
 
-def _device(job: Job, rank: int) -> torch.device:
-    return torch.device("cuda", rank % torch.cuda.device_count()) if job.plan.device == "cuda" else torch.device("cpu")
+def _device(work: Assignment, rank: int) -> torch.device:
+    return torch.device("cuda", rank % torch.cuda.device_count()) if work.plan.device == "cuda" else torch.device("cpu")

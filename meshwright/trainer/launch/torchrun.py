@@ -17,15 +17,15 @@ import torch.distributed as dist
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.schema import Config
 from meshwright.strategies.ir.mesh import Mesh
-from meshwright.trainer.job import Job
-from meshwright.trainer.launch.distributed import loopback_only, run_process_rank
 from meshwright.trainer.launch.failures import BEAT_S, Failure, Watchdog, position
 from meshwright.trainer.launch.numerics import describe_numerics
+from meshwright.trainer.launch.process_rank import run_process_rank
+from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
 from meshwright.trainer.runtime.events import Event
-from meshwright.trainer.runtime.link import Link
+from meshwright.trainer.transport.distributed import loopback_only
 
 _JOIN_S = 600  # at least, for every rank to import torch and prepare
-_INQUIRY_S = 2.0  # how long a failed rank listens for the pulses of the rest
+_INQUIRY_S = 2.0  # how long a failed rank listens for the heartbeats of the rest
 
 
 def under_torchrun() -> bool:
@@ -39,7 +39,7 @@ class TorchrunRank:
         self.rank, self.size, self.local_rank, self.local_ranks = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
-        self._mesh = Mesh(config.parallel.dp, config.parallel.mp, config.parallel.pp)
+        self._mesh = Mesh.of(config.parallel)
         if self._mesh.size != self.size:
             raise ConfigError(
                 f"torchrun started {self.size} ranks, but parallel.dp={self._mesh.dp} x parallel.mp={self._mesh.mp} x "
@@ -58,10 +58,10 @@ class TorchrunRank:
             self._job_store = dist.PrefixStore("meshwright", store)
             self._store = dist.PrefixStore(self._agree_on_attempt(), self._job_store)
             self._agree_on_numerics(describe_numerics(config.run))
-        self._link: Link | None = None  # once the rank runs
+        self._link: LauncherLink | None = None  # once the rank runs
         self._cause: Failure | None = None  # that another rank has found
         self._beats, self._closed = 0, threading.Event()  # no beat is counted until the rank runs
-        publisher = threading.Thread(target=self._publish_pulse, daemon=True)
+        publisher = threading.Thread(target=self._publish_heartbeat, daemon=True)
         publisher.start()
         atexit.register(publisher.join, _INQUIRY_S)  # a thread inside the store would abort the interpreter's exit
         atexit.register(self._closed.set)
@@ -120,17 +120,17 @@ class TorchrunRank:
             while not self._store.check([key]):
                 if self._store.check(["refusal"]):
                     raise ConfigError(self._store.get("refusal").decode())
-                before, seen = seen, {rank: self._store.add(f"pulse/{rank}", 0) for rank in watched}
+                before, seen = seen, {rank: self._store.add(f"heartbeat/{rank}", 0) for rank in watched}
                 watchdog.hear(rank for rank in watched if seen[rank] != before.get(rank))
                 if stuck := watchdog.stuck(watched):
                     raise stuck.error()
                 time.sleep(BEAT_S)
             return self._store.get(key)
 
-    def run(self, job: Job, stop: threading.Event) -> Generator[Event, None, None]:
+    def run(self, work: Assignment, stop: threading.Event) -> Generator[Event, None, None]:
         """The rank runs in a thread, which leaves this one free for signals, for its events and for the timeout."""
         messages: queue.SimpleQueue[Event | Failure | None] = queue.SimpleQueue()
-        link, watchdog = Link(messages.put, False, stop), Watchdog(self._mesh, job.config.run.timeout)
+        link, watchdog = LauncherLink(messages.put, stop), Watchdog(self._mesh, work.run.timeout)
         self._link = link
 
         def rank_main() -> None:
@@ -139,14 +139,14 @@ class TorchrunRank:
                     self._store.set("all prepared", "")
                 self._await("all prepared")
                 groups = dist.PrefixStore("groups", self._store)
-                run_process_rank(job, groups, self.rank, self.local_rank, self.local_ranks, link)
+                run_process_rank(work, groups, self.rank, self.local_rank, self.local_ranks, link)
                 messages.put(None)
             except Exception as error:
-                messages.put(Failure.of(self._mesh, self.rank, error, link.pulse))
+                messages.put(Failure.of(self._mesh, self.rank, error, link.heartbeat))
 
         threading.Thread(target=rank_main, name=f"rank {self.rank}", daemon=True).start()
         while True:
-            if link.pulse.beats():
+            if link.heartbeat.beats():
                 self._beats += 1
                 watchdog.hear([self.rank])
             try:
@@ -154,7 +154,7 @@ class TorchrunRank:
             except queue.Empty:
                 if self._cause is not None:
                     raise self._cause.error() from None
-                message = watchdog.stuck([self.rank]) or Failure.of_device_wait(self._mesh, self.rank, link.pulse)
+                message = watchdog.stuck([self.rank]) or Failure.of_device_wait(self._mesh, self.rank, link.heartbeat)
                 if message is None:
                     continue
             if message is None:
@@ -163,18 +163,18 @@ class TorchrunRank:
                 raise self._first_cause(message).error()
             yield message
 
-    def _publish_pulse(self) -> None:
+    def _publish_heartbeat(self) -> None:
         published = 0
         with contextlib.suppress(dist.DistError):
             while not self._closed.wait(2 * BEAT_S):
                 if self._beats == 0 or self._beats != published:
                     published = self._beats
-                    self._store.add(f"pulse/{self.rank}", 1)
+                    self._store.add(f"heartbeat/{self.rank}", 1)
                 self._look_for_cause()
 
     def _look_for_cause(self) -> None:
         """gloo raises when a peer has gone, but NCCL may just go on waiting for it."""
-        waits = self._link.pulse.device_waits if self._link else None
+        waits = self._link.heartbeat.device_waits if self._link else None
         if waits is not None and waits.waited_s > _INQUIRY_S and self._store.check(["cause"]):
             self._cause = Failure(False, 0, self._store.get("cause").decode())
 
@@ -197,12 +197,12 @@ class TorchrunRank:
         if not failure.while_waiting:
             store.compare_set("cause", "", failure.message)
             return failure
-        before = [store.add(f"pulse/{rank}", 0) for rank in range(self.size)]
+        before = [store.add(f"heartbeat/{rank}", 0) for rank in range(self.size)]
         time.sleep(_INQUIRY_S)
         if store.check(["cause"]):
             return Failure(False, 0, store.get("cause").decode())
         for rank, count in enumerate(before):
-            if store.add(f"pulse/{rank}", 0) == count and not store.check([f"failed/{rank}"]):
+            if store.add(f"heartbeat/{rank}", 0) == count and not store.check([f"failed/{rank}"]):
                 message = f"{position(self._mesh, rank)} stopped responding: it is dead, stuck or cut off."
                 return Failure(False, 0, store.compare_set("cause", "", message).decode())
         return failure

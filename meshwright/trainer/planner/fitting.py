@@ -3,17 +3,17 @@
 from torch import nn
 
 from meshwright.conf.schema import Config
+from meshwright.strategies.cost.choice import Choice
 from meshwright.strategies.cost.prediction import PlanCosts
 from meshwright.strategies.plan import Plan
-from meshwright.trainer.planner.choice import Choice
-from meshwright.trainer.planner.hardware import room, timing
+from meshwright.trainer.planner.hardware import rank_capacity, timing
 from meshwright.trainer.planner.search import nearest_that_fits
-from meshwright.trainer.units import size_text
+from meshwright.trainer.planner.units import size_text
 
 
 def overflow(config: Config, plan: Plan) -> float:
     """The bytes that a rank needs, if they are more than it has, and else 0."""
-    capacity = room(config, plan.mesh.size)
+    capacity = rank_capacity(config, plan.mesh.size)
     if capacity is None or (config.cluster.fused_attention and _generous_bound(plan) < capacity.bytes):
         return 0
     needed = capacity.needed(PlanCosts.of(plan, config.cluster.fused_attention).peaks)
@@ -31,7 +31,7 @@ def _generous_bound(plan: Plan) -> int:
 
 def does_not_fit(module: nn.Module, config: Config, needed: float) -> str:
     given = Choice.of(config)
-    capacity = room(config, given.ranks)
+    capacity = rank_capacity(config, given.ranks)
     assert capacity is not None
     owner = "its share of this machine is" if capacity.pooled else "a device has"
     text = f"This layout does not fit: a rank needs {size_text(needed)}, and {owner} {size_text(capacity.bytes)}."

@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.conf.schema import Config
+from meshwright.strategies.cost.memory import Capacity
 from meshwright.strategies.cost.prediction import PlanCosts
 from meshwright.strategies.cost.timing import StepTime
 from meshwright.strategies.plan import Plan
-from meshwright.trainer.planner.hardware import Room, Timing, room, timing
+from meshwright.trainer.planner.hardware import Timing, rank_capacity, timing
 
 
 @dataclass(frozen=True)
 class Forecast:
     config: Config
     costs: PlanCosts
-    room: Room | None
+    capacity: Capacity | None
     timing: Timing | None
     time: StepTime | None
 
@@ -22,11 +23,13 @@ class Forecast:
     def of(cls, config: Config, plan: Plan, may_launch: bool = False) -> "Forecast":
         """With `may_launch`, a machine that has not been measured is measured now, on ranks of its own."""
         costs, found = PlanCosts.of(plan, config.cluster.fused_attention), timing(config, plan.mesh.size, may_launch)
-        return cls(config, costs, room(config, plan.mesh.size), found, costs.time(found.machine) if found else None)
+        return cls(
+            config, costs, rank_capacity(config, plan.mesh.size), found, costs.time(found.machine) if found else None
+        )
 
     @property
     def fits(self) -> bool | None:
-        return None if self.room is None else self.room.needed(self.costs.peaks) <= self.room.bytes
+        return None if self.capacity is None else self.capacity.needed(self.costs.peaks) <= self.capacity.bytes
 
     def to_json(self) -> dict[str, Any]:
         costs, mesh = self.costs, self.costs.plan.mesh
@@ -50,7 +53,7 @@ class Forecast:
             **timed,
             "peak_bytes": fullest.memory.peak,
             "memory": fullest.memory._asdict(),
-            "capacity_bytes": self.room and int(self.room.bytes),
+            "capacity_bytes": self.capacity and int(self.capacity.bytes),
             "fits": self.fits,
             "peak_bytes_per_rank": [
                 rank.memory.peak for stage in costs.totals for _ in range(mesh.dp) for rank in stage

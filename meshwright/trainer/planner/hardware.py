@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -13,18 +11,11 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ClusterConfig
 from meshwright.conf.schema import Config
 from meshwright.strategies.cost.machine import Machine
+from meshwright.strategies.cost.memory import Capacity
+from meshwright.trainer.launch.host import core_count
+from meshwright.trainer.planner.measuring import local_machine
 
 _LOCAL_KEYS = ("name", "memory_gib")
-
-
-class Room(NamedTuple):
-    """The memory of each rank. Ranks that draw on one pool need only fit on average."""
-
-    bytes: float
-    pooled: bool = False
-
-    def needed(self, peaks: Sequence[float]) -> float:
-        return sum(peaks) / len(peaks) if self.pooled else max(peaks)
 
 
 @dataclass(frozen=True)
@@ -54,21 +45,19 @@ def timing(config: Config, ranks: int, may_launch: bool) -> Timing | None:
         if config.run.tf32 and cluster.tflops_16bit:
             cluster = cluster.replace(tflops_fp32=cluster.tflops_16bit / 2)
         return Timing(Machine.described(cluster), "described")
-    from meshwright.trainer.planner.measuring import local_machine  # it prepares and launches jobs itself
-
     found = local_machine(config, _here(ranks), may_launch)
     return None if found is None else Timing(*found)
 
 
-def room(config: Config, ranks: int) -> Room | None:
+def rank_capacity(config: Config, ranks: int) -> Capacity | None:
     if config.cluster.memory_gib is not None:
-        return Room(config.cluster.memory_gib * 2**30)
+        return Capacity(config.cluster.memory_gib * 2**30)
     if config.device == "cpu":
-        return Room(_host_memory() / _here(ranks), pooled=True)
+        return Capacity(_host_memory() / _here(ranks), pooled=True)
     if not (gpus := torch.cuda.device_count()):
         return None
     sharing = -(-ranks // gpus) if config.launcher == "threads" else 1
-    return Room(torch.cuda.get_device_properties(0).total_memory / sharing, pooled=sharing > 1)
+    return Capacity(torch.cuda.get_device_properties(0).total_memory / sharing, pooled=sharing > 1)
 
 
 def rank_counts(config: Config, multiple_of: int) -> list[int]:
@@ -78,8 +67,6 @@ def rank_counts(config: Config, multiple_of: int) -> list[int]:
     if config.device == "cuda":
         counts = [config.cluster.devices_per_node or torch.cuda.device_count()]
     else:
-        from meshwright.trainer.launch.host import core_count
-
         cores = core_count()
         counts = [count for count in range(1, min(cores, 64) + 1) if cores % count == 0]
     return [count for count in counts if count % multiple_of == 0] or [multiple_of]

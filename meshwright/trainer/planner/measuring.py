@@ -8,9 +8,8 @@ import platform
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -19,28 +18,25 @@ import torch
 from pydantic import BaseModel
 
 from meshwright.conf.schema import Config
-from meshwright.strategies.cost.machine import Machine, Rate, Wire
+from meshwright.strategies.cost.machine import LinkRate, Machine, Rate
 from meshwright.strategies.cost.prediction import PlanCosts
-from meshwright.strategies.ir.graph import TensorSpec
 from meshwright.strategies.ir.mesh import WORLD
-from meshwright.strategies.plan import Variant
-from meshwright.trainer.job import Job, prepare
-from meshwright.trainer.launch import launch
+from meshwright.trainer.job.job import Job, compile_job, draft
 from meshwright.trainer.launch.host import core_count, threads_per_rank
-from meshwright.trainer.planner.probes import MESSAGE_BYTES, KernelTimer, fit_rates, time_messages
-from meshwright.trainer.runtime.transport import Transport
+from meshwright.trainer.planner.probes import KernelTimer, fit_rates, time_messages
+from meshwright.trainer.transport.protocol import Transport
 
 _VERSION = 2  # of the probes and of what their rates mean
 _ROUNDS, _ROUGH_ROUNDS = 11, 2
 _CORRECTION = (0.75, 1.5)  # anything beyond is a disturbance
 _SPIN_S = 0.15
-_ASSUMED_WIRE = Wire(2e-4, 1e-9)
+_ASSUMED_WIRE = LinkRate(2e-4, 1e-9)
 _settled: set[Path] = set()  # not measured again by this process, so that one search sees one machine
 
 
 class Measurement(BaseModel):
     rates: dict[str, Rate]
-    links: dict[str, Wire] = dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "send"), _ASSUMED_WIRE)
+    links: dict[str, LinkRate] = dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "send"), _ASSUMED_WIRE)
     correction: float = 1.0  # a real step's time over what the rates alone predict
     # "rough": in a moment in this process, with assumed links. "busy": while other work took the cores.
     basis: Literal["measured", "busy", "rough"] = "measured"
@@ -64,7 +60,7 @@ def local_machine(config: Config, ranks: int, may_launch: bool) -> tuple[Machine
     rates = {
         name: Rate(rate.call * crowding, *(each * slower for each in rate[1:])) for name, rate in found.rates.items()
     }
-    links = {name: Wire(*(each * crowding for each in wire)) for name, wire in found.links.items()}
+    links = {name: LinkRate(*(each * crowding for each in wire)) for name, wire in found.links.items()}
     peak = found.correction / max(rates["product"].flop, 1e-18)
     peaks = {4: peak, 2: peak if on_cpu else 1 / max(rates["product16"].flop, 1e-18)}
     return Machine(rates, links, peaks, overlaps=not on_cpu), found.basis
@@ -132,41 +128,18 @@ def _on_ranks(config: Config, ranks: int) -> Measurement:
         launcher=config.launcher,
         device=config.device,
     )
-    job = prepare(small)
+    drafted = draft(small)
+    job = Job(**vars(drafted), plan=compile_job(drafted.model.skeleton(), drafted.config))
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
         result = Path(folder, "measurement")
-        run_with_hook(_with_variants(job, _expecting_messages), _Probe(result, ranks, _ROUNDS))
+        with job.launch(after_step=_Probe(result, ranks, _ROUNDS)) as events:
+            list(events)
         timed = json.loads(result.read_bytes())
     found = Measurement(rates=fit_rates(config.device, timed.pop("kernels")), **timed)
     if config.device == "cpu":
         predicted = PlanCosts.of(job.plan).time(Machine(found.rates, found.links, {}, overlaps=False))
         found.correction = min(max(timed["step"] / predicted.seconds, _CORRECTION[0]), _CORRECTION[1])
     return found
-
-
-def run_with_hook(job: Job, hook: Callable[[Transport, torch.device], None]) -> None:
-    """Runs a job whose every rank calls `hook` at the end of each step, from inside its program."""
-
-    def hooked(variant: Variant) -> Variant:
-        program = variant.programs["optimizer", 0]
-        program = replace(program, source=f"{program.source}    kernels.hook(comm, device)\n")
-        programs, kernels = {**variant.programs, ("optimizer", 0): program}, {**variant.kernels, "hook": hook}
-        return replace(variant, programs=programs, kernels=kernels)
-
-    with launch(_with_variants(job, hooked)) as events:
-        for _ in events:
-            pass
-
-
-def _with_variants(job: Job, change: Callable[[Variant], Variant]) -> Job:
-    stages = tuple(replace(stage, variants=tuple(map(change, stage.variants))) for stage in job.plan.stages)
-    return replace(job, plan=replace(job.plan, stages=stages))
-
-
-def _expecting_messages(variant: Variant) -> Variant:
-    """A transport may size its buffers by what the plan says will arrive."""
-    largest = {"message": TensorSpec((max(MESSAGE_BYTES),), torch.uint8)}
-    return replace(variant, incoming={**variant.incoming, ("probe", 0): largest})
 
 
 @dataclass

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies import torch_private
-from meshwright.strategies.cost.calls import Layout, cost_of_call
-from meshwright.strategies.cost.machine import Rate, Wire, amounts, rate_name
+from meshwright.strategies.cost.calls import Strided, cost_of_call
+from meshwright.strategies.cost.machine import LinkRate, Rate, amounts, rate_name
 from meshwright.strategies.cost.work import Work, traffic
 from meshwright.strategies.differentiate.attention import choose_kernels
 from meshwright.strategies.ir.graph import META
@@ -22,7 +22,7 @@ from meshwright.strategies.ir.mesh import WORLD, stage_group
 from meshwright.strategies.ir.stage_graph import Gpu
 from meshwright.strategies.kernels import gradients
 from meshwright.strategies.torch_private import aten
-from meshwright.trainer.runtime.transport import Transport
+from meshwright.trainer.transport.protocol import Transport
 
 _WARM_BYTES = 2**19  # a step finds operands this small, and the code that it runs often, in the cache
 MESSAGE_BYTES = (2**12, 2**17, 2**20, 2**23)
@@ -74,7 +74,7 @@ def _update(state: list[Tensor], step: Tensor) -> None:
 def _layouts(tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return tuple(map(_layouts, tree))
-    return Layout.of(tree) if isinstance(tree, Tensor) else tree
+    return Strided.of(tree) if isinstance(tree, Tensor) else tree
 
 
 def _seconds(call: Callable[[], object], device: torch.device, batch: int = 1) -> float:
@@ -118,7 +118,7 @@ def fit_rates(kind: str, timed: Sequence[float]) -> dict[str, Rate]:
     return {"call": Rate(call)} | {name: Rate(*_fit(points)) for name, points in rows.items()}
 
 
-def time_messages(transport: Transport, device: torch.device, rounds: int) -> dict[str, Wire]:
+def time_messages(transport: Transport, device: torch.device, rounds: int) -> dict[str, LinkRate]:
     """Between two ranks on two stages. Some work precedes each call, as a peer that has gone to sleep costs more."""
     filler, points = torch.ones(128, 128, device=device), defaultdict(list)
     for size in MESSAGE_BYTES:
@@ -135,7 +135,7 @@ def time_messages(transport: Transport, device: torch.device, rounds: int) -> di
                 filler.mm(filler)
                 seconds.append(_seconds(call, device))
             points[name].append(((1, size * share), statistics.mean(sorted(seconds)[:-1]) / passes))
-    return {name: Wire(*_fit(found)) for name, found in points.items()}
+    return {name: LinkRate(*_fit(found)) for name, found in points.items()}
 
 
 def _wait(start: Callable[..., Any], *args: Any) -> None:

@@ -10,15 +10,15 @@ from torch import nn
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
-from meshwright.strategies.compiler import compile_model
+from meshwright.strategies.cost.choice import Choice
+from meshwright.strategies.cost.estimate import Estimate, ScaledCosts, balanced_cuts
 from meshwright.strategies.passes.manager import configured_passes
 from meshwright.strategies.plan import Plan
-from meshwright.trainer.planner.choice import Choice
-from meshwright.trainer.planner.estimate import Estimate, balanced_cuts, estimate
+from meshwright.trainer.job.job import compile_job
 from meshwright.trainer.planner.forecast import Forecast
-from meshwright.trainer.planner.hardware import rank_counts, room, timing
-from meshwright.trainer.planner.layers import Profiler
-from meshwright.trainer.units import size_text
+from meshwright.trainer.planner.hardware import rank_capacity, rank_counts, timing
+from meshwright.trainer.planner.profiler import Profiler
+from meshwright.trainer.planner.units import size_text
 
 _DEGREES = ("dp", "mp", "pp")
 _SCHEDULES = [("1f1b", 1), ("zero_bubble", 1), *(("interleaved", chunks) for chunks in (2, 3, 4, 6)), ("gpipe", 1)]
@@ -53,7 +53,7 @@ class Search:
 
     def estimates(self, ranks: int, open_keys: Collection[str], thorough: bool = False) -> list[Estimate]:
         """Unless `thorough`, recomputation is tried only where memory keeps an mp degree from its quickest layout."""
-        found, capacity = timing(self.config, ranks, may_launch=True), room(self.config, ranks)
+        found, capacity = timing(self.config, ranks, may_launch=True), rank_capacity(self.config, ranks)
         if found is None or capacity is None:
             raise ConfigError("Choosing a layout for device=cuda needs a GPU here, or cluster=a100 or cluster=h100.")
         batch, everything = self.config.train.global_batch_size, []
@@ -69,7 +69,8 @@ class Search:
                             profile, self.profiler.layers, choice.pp * choice.chunks
                         )
                         choice = choice._replace(stage_layers=cuts)
-                        these.append(estimate(choice, profile, batch, found.machine, capacity, self.overlapped))
+                        costs = ScaledCosts(choice, profile, batch, self.overlapped)
+                        these.append(Estimate.of(choice, costs.time(found.machine), capacity.needed(costs.peaks())))
                 except ConfigError as error:
                     self.refusals[mp] = error
                     break
@@ -110,16 +111,15 @@ class Search:
     def confirm(self, choice: Choice) -> tuple[Estimate, Plan | None]:
         """The figures of the whole compiled plan, and that plan if it fits."""
         config = choice.applied_to(self.config)
-        plan = compile_model(self.module, config)
+        plan = compile_job(self.module, config)
         forecast = Forecast.of(config, plan, may_launch=True)
-        time, capacity = forecast.time, forecast.room
+        time, capacity = forecast.time, forecast.capacity
         assert time is not None and capacity is not None
-        needed = capacity.needed(forecast.costs.peaks)
-        found = Estimate(choice, time.seconds, needed, time.communication / time.seconds, time.bubble, exact=True)
+        found = Estimate.of(choice, time, capacity.needed(forecast.costs.peaks), exact=True)
         return found, plan if forecast.fits else None
 
     def fits(self, found: Estimate, share: float = 1) -> bool:
-        capacity = room(self.config, found.choice.ranks)
+        capacity = rank_capacity(self.config, found.choice.ranks)
         return capacity is None or found.bytes <= capacity.bytes * share
 
 
@@ -149,10 +149,11 @@ def _confirm_best(search: Search, waiting: list[Estimate]) -> tuple[list[Estimat
     confirmed: list[Estimate] = []
     misses: list[Estimate] = []
     winner, bias = None, 1.0  # how much longer the winner's step is than its estimate
-    doubt = 1.15 if search.confirmable > 1 else 0.98  # a large model's runner-up is compiled only if it seems quicker
+    # A large model's runner-up is compiled only if it seems quicker.
+    worth_confirming = 1.15 if search.confirmable > 1 else 0.98
     while waiting and len(confirmed) < max(2, search.confirmable) and len(misses) < _MOST_MISSES + search.confirmable:
         (guess,) = _varied(waiting, confirmed, 1)
-        if confirmed and guess.seconds > confirmed[0].seconds * doubt:
+        if confirmed and guess.seconds > confirmed[0].seconds * worth_confirming:
             break
         waiting.remove(guess)
         try:
@@ -211,7 +212,7 @@ def _no_layout(search: Search, counts: Sequence[int], open_keys: Collection[str]
 
 
 def _none_fits(search: Search, smallest: Estimate, counts: Sequence[int], open_keys: Collection[str]) -> ConfigError:
-    capacity = room(search.config, smallest.choice.ranks)
+    capacity = rank_capacity(search.config, smallest.choice.ranks)
     assert capacity is not None
     more = more_devices(search, counts[-1], open_keys)
     return ConfigError(
@@ -223,7 +224,7 @@ def _none_fits(search: Search, smallest: Estimate, counts: Sequence[int], open_k
 
 def more_devices(search: Search, ranks: int, open_keys: Collection[str]) -> Estimate | None:
     """The quickest layout on the fewest doublings of the devices. More ranks add no memory to one machine."""
-    if (capacity := room(search.config, ranks)) is None or capacity.pooled:
+    if (capacity := rank_capacity(search.config, ranks)) is None or capacity.pooled:
         return None
     for doublings in range(1, 13):
         fitting = [each for each in search.estimates(ranks << doublings, open_keys) if search.fits(each, _HEADROOM)]

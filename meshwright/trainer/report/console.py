@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Row
 
 _LOG_INTERVAL_S = 10  # between lines, where the output is not a terminal

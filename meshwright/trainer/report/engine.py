@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from rich.console import Console
 
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.report.console import table
 
 

@@ -11,8 +11,8 @@ from rich.text import Text
 from meshwright.strategies.ir.mesh import Coordinate
 from meshwright.strategies.plan import Plan
 from meshwright.strategies.schedule.order import Exchange
+from meshwright.trainer.planner.units import size_text
 from meshwright.trainer.report.console import count, table
-from meshwright.trainer.units import size_text
 
 _MOST_STAGES = 16  # rows of the mesh and of the timeline
 _MARKS = {"forward": ("F", "black on cyan"), "backward": ("B", "black on yellow"), "weight": ("W", "black on green")}
@@ -58,7 +58,7 @@ def _stages(plan: Plan) -> Table:
             str(index),
             _ranges(layer for layers in stage.layers.values() for layer in layers) or "none",
             f"{stage.flops / total:.0%}",
-            f"{plan.parameters_held(plan.mesh.rank(Coordinate(0, 0, index))):,}",
+            f"{plan.parameters_held(plan.mesh.rank(Coordinate(pp=index))):,}",
             size_text(sum(tensor.bytes for program in forward for tensor in program.saved)),
             f"{plan.timeline.most_held(index) / len(stage.layers):g}",
         )
@@ -69,13 +69,13 @@ def _placements(plan: Plan) -> Table:
     result = table("Placements", "parameter", "shape", "on mp", "on dp", "stages")
     split = plan.sharding_stages()
     on_dp = ("Replicate", "optimizer state split", "state and gradient split", "all split")
-    alike: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    same_rows: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for name, each in plan.parameters.items():
         pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)
-        alike[pattern, " x ".join(map(str, each.shape)), str(each.placements.mp), on_dp[split[name]]].update(
+        same_rows[pattern, " x ".join(map(str, each.shape)), str(each.placements.mp), on_dp[split[name]]].update(
             each.stages
         )
-    for row, stages in alike.items():
+    for row, stages in same_rows.items():
         tied = row[0] in plan.parameters and len(stages) > 1
         result.add_row(*row, _ranges(stages) + " (tied)" * tied)
     return result

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Console
 
 from meshwright.trainer.planner.measuring import cache_folder
+from meshwright.trainer.planner.units import seconds_text, size_text
 from meshwright.trainer.report.console import table
 from meshwright.trainer.runtime.events import Row
-from meshwright.trainer.units import seconds_text, size_text
 
 _MOST_STAGES = 16
 _CAVEATS = {

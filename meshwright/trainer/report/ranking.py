@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from meshwright.trainer.planner.estimate import Estimate
+from meshwright.strategies.cost.estimate import Estimate
 from meshwright.trainer.planner.search import Ranking
+from meshwright.trainer.planner.units import seconds_text, size_text
 from meshwright.trainer.report.console import count, table
-from meshwright.trainer.units import seconds_text, size_text
 
 
 def print_ranking(console: Console, ranking: Ranking) -> None:

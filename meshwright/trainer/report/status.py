@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshwright.conf.schema import Config
-from meshwright.trainer.dashboard.page import write_report
+from meshwright.trainer.report.dashboard.page import write_report
 from meshwright.trainer.report.tracking import Tracker
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.run.folder import RunFolder
 
 _HEARTBEAT_S = 5
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from meshwright.trainer.fetching import FetchCollector
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.fetching import FetchCollector
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.report.timelines import timeline, trace
 from meshwright.trainer.report.utilisation import mfu_per_token_rate
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.run.folder import RunFolder
 from meshwright.trainer.runtime.events import Event, Row, StepDone, StepMeasured
 
 

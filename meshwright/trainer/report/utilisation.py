@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from meshwright.trainer.job import Job
+from meshwright.trainer.job.job import Job
 from meshwright.trainer.launch.host import core_count
 
 # Published dense TFLOP/s, in 16 bits and in float32. The more specific name comes first.

@@ -4,16 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.checkpoints.boxes import Box
-from meshwright.trainer.checkpoints.manifest import FIRST_MOMENTS, SECOND_MOMENTS, WEIGHTS
+from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
+from meshwright.trainer.engines.state import GRADIENTS
 from meshwright.trainer.runtime.events import Event, Row, StatePart, StepDone
 
-GRADIENTS = "gradients/"  # a prefix of box names, like a checkpoint's
 _PART_ELEMENTS = 2**22  # a message for each box would be slow, and one for all would double a rank's memory
 
 
@@ -37,16 +38,14 @@ def _packed(step: int, boxes: list[Box]) -> StatePart:
     return StatePart(step, places, torch.cat([box.values.flatten().cpu() for box in boxes]))
 
 
-@dataclass
-class TrainingState:
-    """Whole tensors, by parameter."""
+class TrainingState(NamedTuple):
+    """Whole tensors, by parameter. `optimizer` has the trainable ones', for each name of its state."""
 
     weights: dict[str, Tensor]
-    first_moments: dict[str, Tensor]
-    second_moments: dict[str, Tensor]
+    optimizer: dict[str, dict[str, Tensor]]
 
-    def of(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
-        return self.weights[name], self.first_moments[name], self.second_moments[name]
+    def of(self, name: str) -> list[Tensor]:
+        return [self.weights[name], *(tensors[name] for tensors in self.optimizer.values())]
 
 
 @dataclass
@@ -79,21 +78,20 @@ class StepCollector:
 
     def _step(self, number: int) -> InspectedStep:
         if number not in self._steps:
-            gradients, *state = (
-                {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in self._plan.parameters.items()}
-                for _ in range(4)
+            after = TrainingState(
+                self._zeros(frozen_too=True), {name: self._zeros() for name in self._plan.optimizer_state}
             )
-            self._steps[number] = InspectedStep({}, gradients, TrainingState(*state))
+            self._steps[number] = InspectedStep({}, self._zeros(), after)
         return self._steps[number]
+
+    def _zeros(self, frozen_too: bool = False) -> dict[str, Tensor]:
+        wanted = (each for each in self._plan.parameters.values() if each.trainable or frozen_too)
+        return {each.name: torch.zeros(each.shape, dtype=each.dtype) for each in wanted}
 
     def _place(self, part: StatePart) -> None:
         step = self._step(part.step)
-        kinds = {
-            GRADIENTS: step.gradients,
-            WEIGHTS: step.after.weights,
-            FIRST_MOMENTS: step.after.first_moments,
-            SECOND_MOMENTS: step.after.second_moments,
-        }
+        kinds = {GRADIENTS: step.gradients, WEIGHTS: step.after.weights}
+        kinds |= {OPTIMIZER_STATE.format(name): tensors for name, tensors in step.after.optimizer.items()}
         pieces = part.values.split([math.prod(sizes) for _, _, sizes in part.places]) if part.places else ()
         for (name, offsets, sizes), values in zip(part.places, pieces, strict=True):
             prefix = next(prefix for prefix in kinds if name.startswith(prefix))

@@ -10,56 +10,59 @@ import torch
 
 from meshwright.conf.errors import RunError
 from meshwright.strategies.ir.mesh import WORLD
-from meshwright.trainer.engines import Engine
-from meshwright.trainer.job import Job
-from meshwright.trainer.runtime.boundary import StepBoundary
+from meshwright.trainer.engines.protocol import Engine, EngineSetup
+from meshwright.trainer.engines.torch.executor import Executor
+from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
+from meshwright.trainer.runtime.between_steps import BetweenSteps
 from meshwright.trainer.runtime.events import FinalWeights, Row, ShardsFetched, StepDone, StepMeasured
-from meshwright.trainer.runtime.executor import Executor
 from meshwright.trainer.runtime.inspection import state_parts
-from meshwright.trainer.runtime.link import Link
-from meshwright.trainer.runtime.measuring import Recorder, is_measured
 from meshwright.trainer.runtime.read_ahead import read_ahead
-from meshwright.trainer.runtime.transport import Transport
+from meshwright.trainer.runtime.timing import StepTimer, is_measured
+from meshwright.trainer.transport.heartbeat import Heartbeat
+from meshwright.trainer.transport.protocol import Transport
 
 
-def run_rank(job: Job, transport: Transport, device: torch.device, link: Link) -> None:
-    plan, train, emit = job.plan, job.config.train, link.emit
-    _check_jobs_agree(job, transport, device)
+def run_rank(work: Assignment, transport: Transport, device: torch.device, link: LauncherLink) -> None:
+    plan, train, steps, emit = work.plan, work.engine.train, work.steps, link.emit
+    _check_jobs_agree(work, transport, device)
     with torch.inference_mode(plan.deepspeed is None):
-        executor = _engine(job, transport, device, link)
-        boundary = None if job.staging is None else StepBoundary(job, executor, link)
-        steps = range(job.first_step, train.steps + 1)
+        executor = _engine(work.engine, transport, device, link.heartbeat)
+        between = None if work.staging is None else BetweenSteps(work, executor, link)
         # On a CPU, a reading thread would only take its time from the step.
-        training_batches = read_ahead(job.data, steps) if device.type == "cuda" else map(job.data.training_batch, steps)
+        training_batches = (
+            read_ahead(work.data, steps) if device.type == "cuda" else map(work.data.training_batch, steps)
+        )
         for step in steps:
             started = time.perf_counter()
             batch = next(training_batches)
-            recorder = Recorder(executor) if is_measured(job, step) else None
-            with recorder.recording(job.config.profile.covers(step)) if recorder else contextlib.nullcontext():
+            timer = StepTimer(executor) if is_measured(work, step) else None
+            with timer.recording(work.profile.covers(step)) if timer else contextlib.nullcontext():
                 metrics, fetched = executor.train_step(step, batch)
             row = {"step": step, **metrics, "tokens_per_s": batch.tokens.numel() / (time.perf_counter() - started)}
             may_overflow = "loss_scale" in row  # the scale is then halved, and the step skipped
             finite = math.isfinite(row["loss"] + (0 if may_overflow else row["grad_norm"]))
-            if not (finite or job.inspected):
-                if boundary is not None:
-                    boundary.finish_save()
+            if not (finite or work.engine.inspected):
+                if between is not None:
+                    between.finish_save()
                 raise diverged(row)
             if finite and train.evaluates(step):
-                batches = job.data.validation_batches(plan.micro_batch_size * plan.mesh.dp)
+                batches = work.data.validation_batches(plan.micro_batch_size * plan.mesh.dp)
                 if (val_loss := executor.evaluate(step, batches)) is not None:
                     row["val_loss"] = val_loss
-            if recorder and (ranks := recorder.gather()):
+            if work.after_step is not None:
+                work.after_step(transport, device)
+            if timer and (ranks := timer.gather()):
                 emit(StepMeasured(step, ranks))
             if plan.fetches:
                 emit(ShardsFetched(step, transport.rank, fetched))
             if transport.rank == 0:
                 emit(StepDone(row))
-            if job.inspected:
+            if work.engine.inspected:
                 for part in state_parts(step, executor.state.inspected_share(row)):
                     emit(part)
-            if not finite or (boundary is not None and not boundary.cross(step)):
+            if not finite or (between is not None and not between.save_or_stop(step)):
                 break
-        if link.send_weights:
+        if work.send_weights:
             emit(FinalWeights(transport.rank, executor.state.local_weights(transport)))
 
 
@@ -70,27 +73,27 @@ def diverged(row: Row) -> RunError:
     )
 
 
-def _engine(job: Job, transport: Transport, device: torch.device, link: Link) -> Engine:
-    if job.plan.deepspeed is None:
-        return Executor(job, transport, device, link.pulse)
+def _engine(setup: EngineSetup, transport: Transport, device: torch.device, heartbeat: Heartbeat) -> Engine:
+    if setup.plan.deepspeed is None:
+        return Executor(setup, transport, device, heartbeat)
     os.environ["DS_ACCELERATOR"] = device.type  # read on import
     from meshwright.trainer.engines.deepspeed.executor import DeepSpeedExecutor
 
-    return DeepSpeedExecutor(job, transport, device, link.pulse)
+    return DeepSpeedExecutor(setup, transport, device, heartbeat)
 
 
-def _check_jobs_agree(job: Job, transport: Transport, device: torch.device) -> None:
-    if job.plan.mesh.size > 1:
-        config = job.config
-        parts = {
-            "plans": job.plan.digest(),
-            "data": repr((job.data_identity, config.data.shuffle)),
-            "settings": repr(
-                (config.train, config.optim, config.checkpoint.every, config.checkpoint.keep, config.profile)
-            ),
-        }
+def _check_jobs_agree(work: Assignment, transport: Transport, device: torch.device) -> None:
+    if work.plan.mesh.size > 1:
+        settings = (
+            work.engine.train,
+            work.engine.optimizer.config,
+            work.checkpoint.every,
+            work.checkpoint.keep,
+            work.profile,
+        )
+        parts = {"plans": work.plan.digest(), "data": work.data_digest, "settings": repr(settings)}
         digests = torch.tensor([zlib.crc32(text.encode()) for text in parts.values()], device=device)
-        everyone = transport.all_gather(digests, WORLD, job.plan.mesh.size).wait()
+        everyone = transport.all_gather(digests, WORLD, work.plan.mesh.size).wait()
         for name, column in zip(parts, everyone.t(), strict=True):
             if len(column.unique()) > 1:
                 raise RunError(

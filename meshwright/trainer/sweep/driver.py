@@ -23,8 +23,8 @@ from rich.console import Console
 
 from meshwright.conf.compose import readable_groups, search_path, text_override
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.dashboard.page import write_report
-from meshwright.trainer.run_folder import new_folder
+from meshwright.trainer.report.dashboard.page import write_report
+from meshwright.trainer.run.folder import new_folder
 from meshwright.trainer.sweep.jobs import JobRecord, Sweep
 from meshwright.trainer.sweep.table import report_jobs, summarise
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import Console
 
-from meshwright.trainer.dashboard.catalog import Run
 from meshwright.trainer.report.console import table
+from meshwright.trainer.report.dashboard.catalog import Run
 from meshwright.trainer.sweep.jobs import JobRecord
 
 _FIGURES = {

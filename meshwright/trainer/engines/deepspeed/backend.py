@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from meshwright.trainer.runtime.device_waits import group_timeout
-from meshwright.trainer.runtime.link import Pulse
+from meshwright.trainer.transport.device_waits import group_timeout
+from meshwright.trainer.transport.heartbeat import Heartbeat
 
 _CALLS = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "reduce", "reduce_scatter", "reduce_scatter_tensor"),
@@ -19,7 +19,7 @@ _CALLS = (
 )
 
 
-def connect(device: torch.device, timeout_s: float, pulse: Pulse) -> None:
+def connect(device: torch.device, timeout_s: float, heartbeat: Heartbeat) -> None:
     """DeepSpeed's groups get the run's timeout, and a rank that waits in one of its calls is not taken for stuck."""
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
@@ -27,9 +27,9 @@ def connect(device: torch.device, timeout_s: float, pulse: Pulse) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     backend = deepspeed.comm.comm.cdb
-    backend.new_group = lambda ranks: dist.new_group(list(ranks), group_timeout(timeout_s, pulse.device_waits))
+    backend.new_group = lambda ranks: dist.new_group(list(ranks), group_timeout(timeout_s, heartbeat.device_waits))
     for name in _CALLS:
-        setattr(backend, name, partial(_waiting, pulse, getattr(backend, name)))
+        setattr(backend, name, partial(_waiting, heartbeat, getattr(backend, name)))
 
 
 def partition_at_once(
@@ -47,17 +47,17 @@ def partition_at_once(
         yield weight
 
 
-def _waiting(pulse: Pulse, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = pulse.wait(partial(call, *args, **kwargs))
-    return _Started(result, pulse) if isinstance(result, dist.Work) else result
+def _waiting(heartbeat: Heartbeat, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = heartbeat.wait(partial(call, *args, **kwargs))
+    return _Started(result, heartbeat) if isinstance(result, dist.Work) else result
 
 
 class _Started:
-    def __init__(self, work: Any, pulse: Pulse) -> None:
-        self._work, self._pulse = work, pulse
+    def __init__(self, work: Any, heartbeat: Heartbeat) -> None:
+        self._work, self._heartbeat = work, heartbeat
 
     def wait(self) -> Any:
-        return self._pulse.wait(self._work.wait)
+        return self._heartbeat.wait(self._work.wait)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)

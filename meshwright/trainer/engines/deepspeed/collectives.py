@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies.ir.mesh import Mesh
-from meshwright.trainer.runtime.transport import Pending, Transport
+from meshwright.trainer.transport.protocol import Pending, Transport
 
 
 class Collectives:

@@ -25,30 +25,28 @@ from meshwright.trainer.engines.deepspeed.backend import connect, partition_at_o
 from meshwright.trainer.engines.deepspeed.collectives import Collectives
 from meshwright.trainer.engines.deepspeed.fetching import Fetcher
 from meshwright.trainer.engines.deepspeed.modules import StageModule, as_pipeline
-from meshwright.trainer.engines.deepspeed.optimizer import Optimizer
+from meshwright.trainer.engines.deepspeed.optimizer import DrivenAdamW
 from meshwright.trainer.engines.deepspeed.state import DeepSpeedState, starting_weight
-from meshwright.trainer.job import Job
-from meshwright.trainer.learning_rate import learning_rate
-from meshwright.trainer.runtime.executor import Fetched
-from meshwright.trainer.runtime.link import Pulse
-from meshwright.trainer.runtime.transport import Transport
+from meshwright.trainer.engines.protocol import EngineSetup, Fetched
+from meshwright.trainer.transport.heartbeat import Heartbeat
+from meshwright.trainer.transport.protocol import Transport
 
 _ROLES = {schedule.ForwardPass: "forward", schedule.BackwardPass: "backward", schedule.OptimizerStep: "optimizer"}
 
 
 class DeepSpeedExecutor:
-    def __init__(self, job: Job, transport: Transport, device: torch.device, pulse: Pulse) -> None:
-        plan, at = job.plan, job.plan.mesh.coordinate(transport.rank)
+    def __init__(self, setup: EngineSetup, transport: Transport, device: torch.device, heartbeat: Heartbeat) -> None:
+        plan, at = setup.plan, setup.plan.mesh.coordinate(transport.rank)
         assert plan.deepspeed is not None
         self.plan, self.stage, self.transport, self.device = plan, plan.stages[at.pp], transport, device
-        self._config, self._lowering, self._at, self._pulse = job.config, plan.deepspeed, at, pulse
+        self._setup, self._lowering, self._at, self._heartbeat = setup, plan.deepspeed, at, heartbeat
         self._comm, self._no_input = Collectives(transport, plan.mesh, device), torch.empty(0, device=device)
-        reader = None if job.start is None else ShardReader(job.start)
+        reader = None if setup.start is None else ShardReader(setup.start)
         warnings.filterwarnings("ignore", ".*is deprecated", FutureWarning)  # torch's, about DeepSpeed's calls
         with contextlib.redirect_stdout(io.StringIO()):  # it prints its topology and its layers
-            connect(device, job.config.run.timeout, pulse)
-            self._initialize(job, reader)
-        self.state = DeepSpeedState(job, at, self._engine, self._weights, reader)
+            connect(device, setup.timeout_s, heartbeat)
+            self._initialize(setup, reader)
+        self.state = DeepSpeedState(setup, at, self._engine, self._weights, reader)
         self.programs: dict[tuple[str, int], Any] = {("lr", 0): self._optimizer.set_rate, **self._take_over_tasks()}
         self._loss_scale = 1.0
         self._gradient_sums: dict[str, Tensor] = {}
@@ -58,17 +56,17 @@ class DeepSpeedExecutor:
             if GRADIENT_PREFIX + name in plan.fetches:
                 weight.register_hook(partial(self._add_to_fetched, name))
 
-    def _initialize(self, job: Job, reader: ShardReader | None) -> None:
+    def _initialize(self, setup: EngineSetup, reader: ShardReader | None) -> None:
         plan, mesh, at, ds_config = self.plan, self.plan.mesh, self._at, dict(self._lowering.ds_config)
         topology = PipeModelDataParallelTopology(num_pp=mesh.pp, num_mp=mesh.mp, num_dp=mesh.dp)
         mpu = PipelineParallelGrid(topology) if mesh.mp > 1 and mesh.pp == 1 else None  # a pipeline makes its own
         own = {name: parameter for name, parameter in plan.parameters.items() if at.pp in parameter.stages}
-        weights: Iterable[nn.Parameter] = (starting_weight(job, parameter, at, reader) for parameter in own.values())
+        weights: Iterable[nn.Parameter] = (starting_weight(setup, parameter, at, reader) for parameter in own.values())
         if self._lowering.zero_stage == 3:
             weights = partition_at_once(weights, ds_config, mpu)
         self._weights = dict(zip(own, weights, strict=True))
         self._module = StageModule(plan, self.transport.rank, self.device, self._weights, self._comm)
-        self._optimizer = Optimizer(plan, job.config.optim, at, self._weights, self._comm)
+        self._optimizer = DrivenAdamW(plan, setup.optimizer, at, self._weights, self._comm)
         self._module.unused.extend(self._optimizer.fillers)
         model = as_pipeline(plan, self._module, self._weights, topology) if mesh.pp > 1 else self._module
         self._engine = deepspeed.initialize(model=model, optimizer=self._optimizer.adamw, config=ds_config, mpu=mpu)[0]
@@ -87,7 +85,7 @@ class DeepSpeedExecutor:
         return {(role, 0): theirs[kind] for kind, role in _ROLES.items()}
 
     def _run(self, role: str, *args: Any) -> Any:
-        self._pulse.count_task()
+        self._heartbeat.count_task()
         return self.programs[role, 0](*args)
 
     def use_transport(self, transport: Transport) -> None:
@@ -95,13 +93,13 @@ class DeepSpeedExecutor:
 
     def train_step(self, step: int, batch: Batch) -> tuple[dict[str, float], Fetched]:
         """Takes the global batch. Returns the step's metrics, and this rank's part of what is fetched."""
-        plan, count = self.plan, max(batch.target_count, 1)
+        plan, count = self.plan, batch.counts()["targets"]
         scaling, history = self._lowering.loss_scaling, self.state.loss_scale_history
         if scaling and history is not None:
             self._loss_scale = float(current_loss_scale(history, scaling[0]))
         fetched = {(name, 0): self.state.local_weight(name) for name in plan.fetches if name in self._weights}
         self._feed(step, batch, count, fetched)
-        rate = learning_rate(self._config.optim, step, self._config.train.steps)
+        rate = self._setup.learning_rate(step)
         self._run("lr", rate)
         if plan.mesh.pp > 1:
             self._engine.train_batch(itertools.repeat((self._no_input, self._no_input)))
@@ -136,15 +134,15 @@ class DeepSpeedExecutor:
     def _feed(self, step: int, batch: Batch, count: int, fetched: Fetched) -> None:
         """DeepSpeed averages over dp, so each rank's summed loss is weighted by dp over the step's count of targets."""
         plan, device, scale = self.plan, self.device, self.plan.mesh.dp * self._loss_scale
-        tokens, targets = (part.to(device) for part in batch.share(self._at.dp, plan.mesh.dp, plan.micro_batch_size))
+        fields = {name: x.to(device) for name, x in batch.share(plan.mesh, self._at, plan.micro_batch_size).items()}
         shared = {
             "training": torch.tensor(int(torch.is_grad_enabled()), device=device),
-            "dropout_key": torch.tensor(step_key(self._config.train.seed, step), device=device),
+            "dropout_key": torch.tensor(step_key(self._setup.train.seed, step), device=device),
             "mean_weight": plan.mesh.dp * plan.mesh.mp / (self._lowering.loss_copies * count),
             "loss_weight": torch.tensor(scale / count, dtype=torch.float64, device=device),
         }
-        for index, number in enumerate(torch.arange(len(tokens), device=device)):
-            own = {"tokens": tokens[index], "targets": targets[index], "micro_batch": number}
+        for index, number in enumerate(torch.arange(len(fields["tokens"]), device=device)):
+            own = {name: x[index] for name, x in fields.items()} | {"micro_batch": number}
             self._module.waiting.append(shared | own | {"fetcher": Fetcher(fetched, index, scale, self._comm)})
 
     def _take_loss(self) -> float:

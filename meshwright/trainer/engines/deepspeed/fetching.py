@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.trainer.engines.deepspeed.collectives import Collectives
-from meshwright.trainer.runtime.executor import Fetched
+from meshwright.trainer.engines.protocol import Fetched
 
 
 @dataclass(frozen=True)

@@ -7,34 +7,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from meshwright.conf.schema import OptimConfig
 from meshwright.strategies.ir.mesh import WORLD, Coordinate, stage_group
 from meshwright.strategies.ir.stage_graph import ALIGNMENT, Parameter
 from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.engines.deepspeed.collectives import Collectives
+from meshwright.trainer.optim.protocol import Optimizer
 
 
 class Kind(NamedTuple):
     """ZeRO flattens each group. With one kind in each, copies of a weight lie alike and are rounded alike."""
 
-    decays: bool
+    group: int
     split: bool  # on mp
     tied_on: tuple[int, ...]
 
     @classmethod
     def of(cls, parameter: Parameter) -> "Kind":
         tied_on = parameter.stages if len(parameter.stages) > 1 else ()
-        return cls(parameter.decays, bool(parameter.placements.shards()), tied_on)
+        return cls(parameter.group, bool(parameter.placements.shards()), tied_on)
 
 
-class Optimizer:
+class DrivenAdamW:
     """It is torch's own: each of DeepSpeed's would be compiled at first use."""
 
     def __init__(
-        self, plan: Plan, optim: OptimConfig, at: Coordinate, weights: Mapping[str, nn.Parameter], comm: Collectives
+        self, plan: Plan, optimizer: Optimizer, at: Coordinate, weights: Mapping[str, nn.Parameter], comm: Collectives
     ) -> None:
         assert plan.deepspeed is not None
+        optim = optimizer.config
         self._mesh, self._at, self._comm, self._clip = plan.mesh, at, comm, optim.grad_clip
         members: dict[Kind, list[nn.Parameter]] = defaultdict(list)
         for name, weight in weights.items():
@@ -43,10 +44,15 @@ class Optimizer:
             vars(weight)["tensor_model_parallel"] = bool(plan.parameters[name].placements.shards())
         # ZeRO reduces each group's norm over the stages, so every stage needs every group.
         kinds = sorted(set(map(Kind.of, plan.parameters.values())) if plan.deepspeed.zero_stage else members)
+        self._owned = {Kind.of(plan.parameters[name]) for name in weights if plan.parameters[name].owned_at(at)}
         self.fillers = [nn.Parameter(torch.zeros(ALIGNMENT * plan.mesh.dp)) for kind in kinds if kind not in members]
         fillers = iter(self.fillers)
         groups = [
-            {"params": members[kind] or [next(fillers)], "weight_decay": optim.weight_decay * kind.decays, "kind": kind}
+            {
+                "params": members[kind] or [next(fillers)],
+                "weight_decay": optimizer.weight_decay(kind.group),
+                "kind": kind,
+            }
             for kind in kinds
         ]
         self.adamw: Any = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps, fused=True)
@@ -65,20 +71,19 @@ class Optimizer:
         for group in self.adamw.param_groups:
             kind, at = group["kind"], self._at
             holders = [("mp", at.mp == 0)] if self._mesh.mp > 1 and not kind.split else []
-            holders += [(stage_group(kind.tied_on), at.pp == kind.tied_on[0])] if at.pp in kind.tied_on else []
-            for name, is_first in holders if group["params"] else ():
+            holders += [(stage_group(kind.tied_on), at.pp == kind.tied_on[-1])] if at.pp in kind.tied_on else []
+            for name, is_owner in holders if group["params"] else ():
                 gradients = [weight.grad for weight in group["params"]]
                 flat = torch.cat([gradient.flatten() for gradient in gradients]).to(self._comm.device)
-                first = self._comm.reduce(flat if is_first else flat.zero_(), name)
+                first = self._comm.reduce(flat if is_owner else flat.zero_(), name)
                 for gradient, part in zip(gradients, first.split([each.numel() for each in gradients]), strict=True):
                     gradient.copy_(part.view_as(gradient))
 
     def _measure_and_clip(self, *_: Any) -> None:
         """Without ZeRO, DeepSpeed keeps no norm, and would apply an update that is not finite."""
-        at, norms = self._at, [torch.zeros(1, device=self._comm.device)]
+        norms = [torch.zeros(1, device=self._comm.device)]
         for group in self.adamw.param_groups:
-            kind = group["kind"]
-            if (kind.split or at.mp == 0) and at.pp not in kind.tied_on[1:]:
+            if group["kind"] in self._owned:
                 norms += [part for weight in group["params"] for part in self._own_norms(weight.grad)]
         squares = torch.cat(norms).double().square().sum()
         self.norm = (self._comm.reduce(squares, WORLD) if self._mesh.size > 1 else squares).sqrt()

@@ -1,0 +1,1 @@
+"""Reads a ds_config.json."""

@@ -1,0 +1,64 @@
+"""GPT-2 as a family: the model of every config that names no other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.conf.errors import ConfigError
+from meshwright.conf.layout import ModelConfig
+from meshwright.models.family import ModelSource, Weights, seed_of
+from meshwright.models.gpt2.module import GPT2, initial_value
+from meshwright.models.gpt2.stored import PretrainedWeights, exported_config, exported_weights, pretrained_config
+
+SHAPE = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size", "bias", "layer_norm_eps")
+
+
+@dataclass(frozen=True)
+class GPT2Source:
+    config: ModelConfig
+    seed: int
+    pretrained: PretrainedWeights | None = None
+
+    def skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return GPT2(self.config)
+
+    def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self.pretrained is not None:
+            return self.pretrained.read(name)
+        return initial_value(self.config, name, shape, torch.Generator().manual_seed(seed_of(self.seed, name)))
+
+
+class GPT2Family:
+    def claims(self, config: ModelConfig, trusted: bool) -> bool:
+        return config.target is None
+
+    def describe(self, config: ModelConfig, saved: ModelConfig | None) -> ModelConfig:
+        if saved is not None:
+            config = config.replace(**{key: getattr(saved, key) for key in SHAPE})
+        elif config.pretrained is not None:
+            config = pretrained_config(config)
+        if config.args:
+            raise ConfigError(f"model.args.{min(config.args)} is for a model of your own. Name it in model._target_.")
+        if config.n_embd % config.n_head:
+            raise ConfigError(
+                f"model.n_embd={config.n_embd} does not divide by model.n_head={config.n_head}. "
+                f"Use a multiple of {config.n_head}, such as {-(-config.n_embd // config.n_head) * config.n_head}."
+            )
+        return config
+
+    def settle(self, config: ModelConfig, vocab_size: int) -> ModelConfig:
+        return config.replace(vocab_size=vocab_size)
+
+    def open(self, config: ModelConfig, seed: int, pretrained: str | None) -> ModelSource:
+        return GPT2Source(
+            config, seed, PretrainedWeights.open(pretrained, self.rebuild(config)) if pretrained else None
+        )
+
+    def rebuild(self, config: ModelConfig) -> nn.Module:
+        return GPT2Source(config, seed=0).skeleton()
+
+    def export(self, config: ModelConfig, weights: Weights, end_of_text: int | None) -> tuple[dict[str, Any], Weights]:
+        return exported_config(config, end_of_text), exported_weights(weights)

@@ -1,0 +1,25 @@
+"""The model's own arithmetic, which balances stages and is the numerator of MFU."""
+
+from typing import cast
+
+from torch import Tensor, fx
+
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.graph import arguments, operands, value
+from meshwright.strategies.torch_private import aten
+
+
+def flops(node: fx.Node) -> int:
+    """A forward op's arithmetic. Anything but a product counts one for each element that it makes."""
+    if node.target in (ops.linear, ops.joined_linear, ops.linear_cross_entropy):
+        x, weights = arguments(node)[:2]
+        weights = weights if node.target is ops.joined_linear else [weights]
+        return 2 * value(x).numel() * sum(value(weight).shape[0] for weight in weights)
+    if node.target is ops.attention:
+        q, k, _, _, causal = arguments(node)[:5]
+        keys, window = value(k).shape[-2], cast(int | None, node.kwargs.get("window"))
+        beyond_window = (keys - window) ** 2 // keys if window else 0
+        return 2 * value(q).numel() * (keys - beyond_window if causal else 2 * keys)
+    if node.target in (aten.matmul.default, aten.mm.default, aten.bmm.default):
+        return 2 * value(node).numel() * value(operands(node)[0]).shape[-1]
+    return value(node).numel() if node.op == "call_function" and isinstance(value(node), Tensor) else 0

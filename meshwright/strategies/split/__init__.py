@@ -1,0 +1,1 @@
+"""Cuts a graph into pieces, and a model into pipeline chunks."""

@@ -1,0 +1,53 @@
+"""What a rank's loop needs of an engine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from meshwright.conf.schema import TrainConfig
+from meshwright.models.family import ModelSource
+from meshwright.strategies.plan import Plan, Stage
+from meshwright.trainer.checkpoints.manifest import Checkpoint
+from meshwright.trainer.data.dataset import Batch
+from meshwright.trainer.engines.state import EngineState
+from meshwright.trainer.optim.learning_rate import learning_rate
+from meshwright.trainer.optim.protocol import Optimizer
+from meshwright.trainer.transport.protocol import Transport
+
+Fetched = dict[tuple[str, int], Tensor]  # by (name, micro-batch)
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    plan: Plan
+    model: ModelSource
+    optimizer: Optimizer
+    train: TrainConfig
+    start: Checkpoint | None  # replaces the model's initial weights
+    inspected: bool  # the state keeps the gradients that each update consumed
+    timeout_s: float
+
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.optimizer.config, step, self.train.steps)
+
+
+class Engine(Protocol):
+    """Each task of `stage.order` is one call of an entry of `programs`, which is how a step is timed."""
+
+    plan: Plan
+    stage: Stage
+    device: torch.device
+    transport: Transport
+    programs: dict[tuple[str, int], Any]
+
+    @property
+    def state(self) -> EngineState: ...
+
+    def use_transport(self, transport: Transport) -> None: ...
+
+    def train_step(self, step: int, batch: Batch) -> tuple[dict[str, float], Fetched]: ...
+
+    def evaluate(self, step: int, batches: Iterable[Batch]) -> float | None: ...

@@ -1,0 +1,70 @@
+"""An engine's weights and optimizer state, as boxes of the checkpoint's tensors."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from meshwright.strategies.ir.mesh import Coordinate
+from meshwright.strategies.ir.stage_graph import Slot
+from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
+from meshwright.trainer.checkpoints.manifest import LOSS_SCALE, UPDATES
+from meshwright.trainer.transport.protocol import Transport
+
+if TYPE_CHECKING:
+    from meshwright.trainer.checkpoints.shards import ShardReader
+
+GRADIENTS = "gradients/"  # a prefix of box names, like a checkpoint's
+
+
+class Holding(NamedTuple):
+    """`flat` has the elements `held` of the buffer that `slot` lies in. This dp rank answers for those in `own`."""
+
+    prefix: str
+    slot: Slot
+    flat: Tensor
+    held: range
+    own: range
+
+
+class EngineState(ABC):
+    at: Coordinate
+    updates: Tensor  # how many there have been; a skipped step does not count
+    loss_scale_history: Tensor | None
+
+    @abstractmethod
+    def holdings(self) -> Iterator[Holding]:
+        """Of the weights, and of the optimizer's state."""
+
+    @abstractmethod
+    def consumed_gradients(self, row: Mapping[str, float]) -> Iterator[Holding]:
+        """Those of the last update, before clipping and without fp16's scale. `row` has that step's metrics."""
+
+    @abstractmethod
+    def local_weights(self, transport: Transport) -> dict[str, Tensor]:
+        """A copy of this rank's mp shard of each parameter. Every rank must call it."""
+
+    def own_share(self) -> Iterator[Box]:
+        """What this rank writes of a checkpoint. Every element has one writer."""
+        return itertools.chain(() if any(self.at) else self._counters(), self._owned(self.holdings()))
+
+    def inspected_share(self, row: Mapping[str, float]) -> Iterator[Box]:
+        return self._owned(itertools.chain(self.consumed_gradients(row), self.holdings()))
+
+    def restore(self, reader: "ShardReader", holdings: Iterable[Holding]) -> None:
+        boxes = [box for box in self._counters() if box.name != LOSS_SCALE or LOSS_SCALE in reader]
+        for prefix, slot, flat, held, _ in holdings:
+            boxes += slot_boxes(prefix, slot, self.at, flat, held, held)
+        reader.fill(boxes)
+
+    def _owned(self, holdings: Iterable[Holding]) -> Iterator[Box]:
+        for prefix, slot, flat, held, own in holdings:
+            if slot.parameter.owned_at(self.at):
+                yield from slot_boxes(prefix, slot, self.at, flat, held, own)
+
+    def _counters(self) -> Iterator[Box]:
+        yield Box.whole(UPDATES, self.updates.view(1))
+        if self.loss_scale_history is not None:
+            yield Box.whole(LOSS_SCALE, self.loss_scale_history)

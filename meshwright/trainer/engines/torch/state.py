@@ -1,0 +1,141 @@
+"""A rank's flat buffers and its optimizer."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.strategies.differentiate.update import LOSS_SCALE_HISTORY
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.stage_graph import Bucket
+from meshwright.strategies.kernels.gradients import block_norms
+from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
+from meshwright.trainer.engines.protocol import EngineSetup
+from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding
+from meshwright.trainer.optim.protocol import Step
+from meshwright.trainer.transport.protocol import Transport
+
+
+class RankState(EngineState):
+    """Programs reach it as `state`. Its methods carry out the ops of the same names."""
+
+    def __init__(self, setup: EngineSetup, rank: int, device: torch.device) -> None:
+        plan, variant = setup.plan, setup.plan.variant(rank)
+        self.setup, self.mesh, self.at = setup, plan.mesh, plan.mesh.coordinate(rank)
+        self.buckets = variant.buckets
+        self.buffers = {name: spec.empty(device).zero_() for name, spec in variant.buffers.items()}
+        for name, buffer in self.buffers.items():
+            kind, _, which = name.partition(":")
+            if kind == "coordinate":
+                buffer.fill_(self.at[which])
+            elif kind == "constant":
+                buffer.copy_(plan.constants[which])
+        self.weights = [self.buffers[f"weights:{index}"] for index in range(len(self.buckets))]
+        self.optimizer_state = {name: self._like_updated() for name in plan.optimizer_state}
+        self.updates, self.loss_scale_history = torch.zeros((), device=device), self.buffers.get(LOSS_SCALE_HISTORY)
+        # Each update copies its gradients here. The buffers last, so that a captured step fills them too.
+        self._consumed = self._like_updated() if setup.inspected else []
+        self._owned_buckets = [bucket.parameters[0].owned_at(self.at) for bucket in self.buckets]
+        self._pieces = self._cut_for_updates()
+        if setup.start is None:
+            for bucket, flat in zip(self.buckets, self.weights, strict=True):
+                self._initialise(bucket, flat)
+        else:
+            from meshwright.trainer.checkpoints.shards import ShardReader  # slow to import
+
+            self.restore(ShardReader(setup.start), self.holdings())
+
+    def _like_updated(self) -> list[Tensor]:
+        return [
+            flat.new_zeros(len(self.held(bucket, 1))) for bucket, flat in zip(self.buckets, self.weights, strict=True)
+        ]
+
+    def _cut_for_updates(self) -> dict[int, list[tuple[int, int, tuple[int, ...]]]]:
+        """For each of the optimizer's groups: the bucket, the offset and the shape of each piece that it updates."""
+        pieces: dict[int, list[tuple[int, int, tuple[int, ...]]]] = defaultdict(list)
+        for index, bucket in enumerate(self.buckets):
+            held = self.held(bucket, 1)
+            if self.setup.optimizer.elementwise:
+                for group, span in bucket.group_ranges().items():
+                    if both := range(max(span.start, held.start), min(span.stop, held.stop)):
+                        pieces[group].append((index, both.start - held.start, (len(both),)))
+            elif held:
+                for slot in bucket.slots:
+                    pieces[slot.parameter.group].append((index, slot.offset, slot.shape))
+        return pieces
+
+    def held(self, bucket: Bucket, from_stage: int) -> range:
+        return bucket.held(from_stage, self.at.dp, self.mesh.dp)
+
+    def _initialise(self, bucket: Bucket, flat: Tensor) -> None:
+        """One parameter at a time, so that a rank never holds the whole model."""
+        held = self.held(bucket, 3)
+        for slot in bucket.slots:
+            start, stop = max(slot.offset, held.start), min(slot.end, held.stop)
+            if start < stop:
+                parameter = slot.parameter
+                whole = self.setup.model.initial_weight(parameter.name, parameter.shape)
+                local = whole[parameter.placements.region(parameter.shape, self.at)].reshape(-1)
+                flat[start - held.start : stop - held.start] = local[start - slot.offset : stop - slot.offset]
+
+    def local_weights(self, transport: Transport) -> dict[str, Tensor]:
+        found = {}
+        for bucket, flat in zip(self.buckets, self.weights, strict=True):
+            if bucket.sharding == 3:
+                flat = transport.all_gather(flat, "dp", self.mesh.dp).wait().flatten()
+            for slot in bucket.slots:
+                found[slot.parameter.name] = ops.slot(flat, slot.offset, slot.shape).to("cpu", copy=True)
+        return found
+
+    def holdings(self) -> Iterator[Holding]:
+        yield from self._holdings(WEIGHTS, self.weights, split_from=3)
+        for name, flats in self.optimizer_state.items():
+            yield from self._holdings(OPTIMIZER_STATE.format(name), flats, split_from=1)
+
+    def consumed_gradients(self, row: Mapping[str, float]) -> Iterator[Holding]:
+        return self._holdings(GRADIENTS, (flat / row.get("loss_scale", 1) for flat in self._consumed), split_from=1)
+
+    def _holdings(self, prefix: str, flats: Iterable[Tensor], split_from: int) -> Iterator[Holding]:
+        for bucket, flat in zip(self.buckets, flats, strict=True):
+            held, own = self.held(bucket, split_from), bucket.shard(self.at.dp, self.mesh.dp)
+            yield from (Holding(prefix, slot, flat, held, own) for slot in bucket.slots if held)
+
+    def learning_rate(self, step: int) -> float:
+        return self.setup.learning_rate(step)
+
+    def own_shard(self, flat: Tensor, ranks: int) -> Tensor:
+        return flat.view(ranks, -1)[self.at.dp]
+
+    def square_sum(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        norms = [self.updates.new_zeros(1)]
+        for bucket, flat, is_owned in zip(self.buckets, gradients, self._owned_buckets, strict=True):
+            if is_owned and flat is not None:
+                norms += block_norms(flat if bucket.sharding else self.own_shard(flat, self.mesh.dp))
+        return torch.cat(norms).double().square().sum()
+
+    def update(
+        self,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Any],
+        rate: float | Tensor,
+        norm: Tensor,
+        scale: Tensor | None,
+    ) -> Sequence[Tensor]:
+        for copy, flat in zip(self._consumed, gradients, strict=False):
+            if flat is not None:
+                copy.copy_(flat)
+        optimizer, skip = self.setup.optimizer, (~norm.isfinite()).float()
+        divisor = ((norm + 1e-6) / clip).clamp(min=1) if (clip := optimizer.config.grad_clip) else torch.ones_like(norm)
+        self.updates += 1 - skip
+        step = Step(rate, self.updates, (divisor if scale is None else divisor * scale).float(), skip)
+        for group, pieces in self._pieces.items():
+            own_weights, own_gradients, *state = (
+                [ops.slot(flats[index], offset, shape) for index, offset, shape in pieces]
+                for flats in (weights, gradients, *self.optimizer_state.values())
+            )
+            optimizer.update(
+                group, own_weights, own_gradients, dict(zip(self.optimizer_state, state, strict=True)), step
+            )
+        return weights

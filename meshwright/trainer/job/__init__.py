@@ -1,0 +1,1 @@
+"""A config becomes a job: its model, its data and its plan."""

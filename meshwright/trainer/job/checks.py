@@ -1,0 +1,80 @@
+"""Refuses settings that contradict each other or this machine, before any data or model is read."""
+
+import torch
+
+from meshwright.conf.errors import ConfigError
+from meshwright.conf.schema import Config
+from meshwright.strategies.ir.mesh import AXES, PIPELINE, Mesh
+
+MAX_LOCAL_RANKS = 64
+
+
+def checked(config: Config, to_launch: bool, local_ranks: int | None) -> Config:
+    """`config` with its device settled."""
+    _check_batch(config)
+    _check_profile(config)
+    _check_devices(config)
+    ranks = local_ranks or config.parallel.devices or Mesh.of(config.parallel).size
+    config = config.replace(device=_device(config, ranks))
+    if to_launch:
+        check_machine(config, ranks)
+    return config
+
+
+def _check_devices(config: Config) -> None:
+    parallel = config.parallel
+    ranks, is_open = Mesh.of(parallel).size, parallel.searched & {*AXES, PIPELINE}
+    if parallel.devices is not None and (parallel.devices % ranks if is_open else parallel.devices != ranks):
+        raise ConfigError(
+            f"parallel.devices={parallel.devices} is not {'a multiple of ' if is_open else ''}dp x mp x pp = "
+            f"{ranks}. Change one of them{'' if is_open else ', or add parallel=auto'}."
+        )
+
+
+def _check_batch(config: Config) -> None:
+    batch, dp, micro = config.train.global_batch_size, config.parallel.dp, config.parallel.micro_batch_size
+    if batch % (unit := dp * (micro or 1)):
+        parts = f"parallel.dp={dp}" + (f" x parallel.micro_batch_size={micro}" if micro else "")
+        raise ConfigError(
+            f"train.global_batch_size={batch} does not divide by {parts}. "
+            f"Use a multiple of {unit}, such as {-(-batch // unit) * unit}."
+        )
+
+
+def _check_profile(config: Config) -> None:
+    if (steps := config.profile.steps) is not None and not steps[0] <= steps[1] <= config.train.steps:
+        raise ConfigError(
+            f"profile.steps={list(steps)} is not a range within train.steps={config.train.steps}. "
+            "Give the first and the last step to trace."
+        )
+
+
+def check_machine(config: Config, ranks: int) -> None:
+    parallel = config.parallel
+    layout = (
+        f"parallel.dp={parallel.dp} x parallel.mp={parallel.mp} x parallel.pp={parallel.pp} puts {ranks} ranks here"
+    )
+    if parallel.searched:
+        layout = f"parallel.devices={ranks} puts {ranks} ranks here"
+    if not config.cluster.is_local and not torch.cuda.device_count():
+        raise ConfigError(
+            f"cluster={config.cluster.name} describes GPUs, but torch finds none here. `meshwright plan` needs none."
+        )
+    if ranks > MAX_LOCAL_RANKS:
+        raise ConfigError(f"{layout}, and one machine runs at most {MAX_LOCAL_RANKS}. Lower a degree, or use torchrun.")
+    gpus = torch.cuda.device_count()
+    if config.device == "cuda" and not gpus:
+        raise ConfigError("device=cuda, but torch finds no GPU here. Set device=cpu, or install a CUDA build of torch.")
+    if config.device == "cuda" and config.launcher == "processes" and ranks > gpus:
+        raise ConfigError(
+            f"{layout}, but device=cuda has {gpus} GPUs. Lower a degree, or share them with launcher=threads."
+        )
+
+
+def _device(config: Config, local_ranks: int) -> str:
+    if config.device != "auto":
+        return config.device
+    if not config.cluster.is_local:
+        return "cuda"
+    needed = 1 if config.launcher == "threads" else local_ranks
+    return "cuda" if torch.cuda.device_count() >= needed else "cpu"

@@ -1,0 +1,1 @@
+"""Optimizers, the rate schedule and clipping."""

@@ -1,0 +1,1 @@
+"""A run of a job, and the folder that it leaves."""

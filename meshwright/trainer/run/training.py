@@ -1,0 +1,181 @@
+"""A training run across its attempts: where it starts, its checkpoints, and its restarts."""
+
+import contextlib
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rich.console import Console
+
+from meshwright.conf.errors import ConfigError, RunError
+from meshwright.conf.schema import Config
+from meshwright.trainer.checkpoints.agreement import allowed_changes, settings_of
+from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest
+from meshwright.trainer.checkpoints.shards import ShardReader
+from meshwright.trainer.checkpoints.store import CheckpointStore, Notify, find_checkpoint
+from meshwright.trainer.launch.failures import RankError
+from meshwright.trainer.launch.signals import stop_on_signals
+from meshwright.trainer.launch.torchrun import TorchrunRank
+from meshwright.trainer.planner.prepare import PlannedJob, prepare
+from meshwright.trainer.run.folder import RunFolder
+from meshwright.trainer.runtime.events import Event, ShardsWritten, StepDone
+
+
+@dataclass
+class TrainingRun:
+    """Only the process that holds this writes to the run folder, apart from the ranks' shards."""
+
+    job: PlannedJob
+    folder: RunFolder
+    notify: Notify
+    torchrun: TorchrunRank | None
+    step: int  # the last that is done
+    saved: Path | None  # the checkpoint that a resume would start from
+
+    @property
+    def store(self) -> CheckpointStore:
+        return CheckpointStore.of_run(self.folder.path)
+
+    def events(self, stop: threading.Event) -> Generator[Event, None, None]:
+        """After a restart, the steps since the last checkpoint come again.
+
+        A step's row must be in the folder before the next event is asked for, so that no checkpoint is ahead of them.
+        """
+        restarts, allowed = 0, self.job.config.run.max_restarts
+        while self.job.first_step <= self.job.config.train.steps:
+            try:
+                yield from self._attempt(stop)
+                return
+            except RankError as error:
+                if restarts == allowed or stop.is_set():
+                    raise
+                restarts += 1
+                self.notify(f"{error}\nRestart {restarts} of {allowed}.")
+            self.rewind(self.store.newest(self.notify) or self.job.start)
+
+    def _attempt(self, stop: threading.Event) -> Iterator[Event]:
+        job, torchrun = self.job, self.torchrun
+        with contextlib.closing(torchrun.run(job.assignment(), stop)) if torchrun else job.launch(stop=stop) as events:
+            for event in events:
+                if isinstance(event, ShardsWritten):
+                    self.folder.sync_metrics()
+                    self.saved = self._commit(event.step)
+                    continue
+                if isinstance(event, StepDone):
+                    self.step = int(event.row["step"])
+                yield event
+
+    def _commit(self, step: int) -> Path:
+        job, config = self.job, self.job.config
+        assert job.staging is not None and job.data_identity is not None
+        end_of_text = job.tokenizer.end_of_text if job.tokenizer else None
+        manifest = Manifest(
+            step=step,
+            model=config.model,
+            settings=settings_of(config),
+            data=job.data_identity,
+            end_of_text=end_of_text,
+            files={},
+        )
+        return self.store.commit(job.staging, job.plan.mesh.size, manifest, job.tokenizer, config.checkpoint.keep)
+
+    def rewind(self, start: Checkpoint | None) -> None:
+        """Leaves the folder as it was at `start`, ready for another attempt."""
+        self.step, self.saved = (start.step, start.path) if start else (0, None)
+        self.store.clear_staging()
+        self.store.set_aside_after(self.step)
+        had_rows = self.folder.keep_rows_until(self.step)
+        self.job = replace(self.job, start=start, staging=self.store.new_staging())
+        if start is not None:
+            self.notify(f"Resuming after step {start.step}, from {start.path}.")
+        elif had_rows:
+            self.notify(f"{self.folder.path} has no checkpoint yet, so the run starts again from step 1.")
+
+
+@contextlib.contextmanager
+def open_run(config: Config, console: Console, torchrun: TorchrunRank | None) -> Iterator[TrainingRun]:
+    """Makes every refusal, then takes the run folder and winds it back to the checkpoint that the run starts from."""
+
+    def notify(message: str) -> None:
+        console.print(message, style="yellow", soft_wrap=True)
+
+    resume, restarted = config.checkpoint.resume, torchrun.earlier_folder if torchrun else None
+    if resume == "auto" and config.run.dir is None:
+        raise ConfigError("checkpoint.resume=auto continues the run in run.dir, which is unset. Set run.dir.")
+    named = restarted or config.run.dir
+    folder = None if named is None else RunFolder(Path(named).expanduser())
+    with contextlib.ExitStack() as held:
+        continuing = folder is not None and bool(restarted or _continues(folder, resume)) and folder.path.is_dir()
+        start = None
+        if folder is not None and continuing:
+            held.enter_context(folder.locked())
+            start = CheckpointStore.of_run(folder.path).newest(notify)
+        if resume not in (None, "auto") and not (restarted and start):
+            start = _named_start(str(resume), start, notify)
+        if start is not None:
+            ShardReader(start)  # refuses a bad index before any rank starts
+        job = prepare(config, console=console, start=start, local_ranks=torchrun.local_ranks if torchrun else None)
+        if folder is None or not continuing:
+            folder = RunFolder.create(config, "train")
+            held.enter_context(folder.locked())
+        run = TrainingRun(job, folder, notify, torchrun, 0, None)
+        held.callback(run.store.clear_staging)
+        try:
+            folder.describe(job)
+            if start is not None and not continuing:
+                folder.copy_rows(start.path.resolve().parent.parent, start.step)
+            run.rewind(start)
+            if start is not None and (changes := allowed_changes(start, job.config)):
+                notify(f"Since the checkpoint: {'; '.join(changes)}.")
+            if torchrun is not None:
+                _announce(run, torchrun)
+            yield run
+        except OSError as error:
+            raise RunError(f"The run in {folder.path} cannot go on: {error}. Earlier checkpoints are whole.") from error
+
+
+def _continues(folder: RunFolder, resume: str | None) -> bool:
+    if resume is None or folder.holds_comparison():
+        return False
+    store = CheckpointStore.of_run(folder.path)
+    own = {path.resolve() for path in (folder.path, store.path, *store.folders().values())}
+    return resume == "auto" or Path(resume).expanduser().resolve() in own
+
+
+def _named_start(resume: str, newest_in_folder: Checkpoint | None, notify: Notify) -> Checkpoint:
+    start = find_checkpoint(f"checkpoint.resume={resume}", resume, (lambda _: None) if newest_in_folder else notify)
+    if newest_in_folder is not None and newest_in_folder.step > start.step:
+        raise ConfigError(
+            f"checkpoint.resume={resume} is at step {start.step}, and going on in the same run.dir would overwrite "
+            f"step {newest_in_folder.step}. Choose another run.dir, or set checkpoint.resume=auto."
+        )
+    return start
+
+
+def _announce(run: TrainingRun, torchrun: TorchrunRank) -> None:
+    folder, start = str(run.folder.path.absolute()), run.job.start
+    torchrun.remember_folder(folder)
+    torchrun.announce(
+        {"folder": folder, "staging": str(run.job.staging), "start": str(start.path.absolute()) if start else None}
+    )
+
+
+def follow(config: Config, torchrun: TorchrunRank) -> RunFolder:
+    """Runs a rank other than the first, in the folder and from the checkpoint that the first chose."""
+    decision = torchrun.await_decision()
+    folder = RunFolder(Path(decision["folder"]))
+    if config.checkpoint.keep and not folder.path.is_dir():
+        raise ConfigError(
+            f"Rank {torchrun.rank} cannot see the run folder {folder.path}. Set run.dir to a folder that all the "
+            "machines share."
+        )
+    start = Checkpoint.open(Path(decision["start"]), verify=False) if decision["start"] else None
+    job = replace(prepare(config, start=start, local_ranks=torchrun.local_ranks), staging=Path(decision["staging"]))
+    if job.first_step <= config.train.steps:
+        with stop_on_signals() as stop:
+            for _ in torchrun.run(job.assignment(), stop):
+                pass
+        if stop.is_set():  # torchrun restarts a job only if it ends alike on every machine
+            raise RunError(f"A signal stopped rank {torchrun.rank}.")
+    return folder

@@ -1,0 +1,46 @@
+"""What a rank is given to do, and its ties to whatever launched it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from meshwright.conf.schema import CheckpointConfig, ProfileConfig, RunConfig
+from meshwright.strategies.plan import Plan
+from meshwright.trainer.data.dataset import Batches
+from meshwright.trainer.engines.protocol import EngineSetup
+from meshwright.trainer.runtime.events import Emit
+from meshwright.trainer.transport.heartbeat import Heartbeat
+from meshwright.trainer.transport.protocol import Transport
+
+StepHook = Callable[[Transport, torch.device], None]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    engine: EngineSetup
+    data: Batches
+    data_digest: str
+    run: RunConfig
+    checkpoint: CheckpointConfig
+    profile: ProfileConfig
+    staging: Path | None  # where checkpoints are written
+    send_weights: bool  # at the end
+    after_step: StepHook | None  # every rank calls it
+
+    @property
+    def plan(self) -> Plan:
+        return self.engine.plan
+
+    @property
+    def steps(self) -> range:
+        return range(self.engine.start.step + 1 if self.engine.start else 1, self.engine.train.steps + 1)
+
+
+@dataclass(frozen=True)
+class LauncherLink:
+    emit: Emit
+    stop: threading.Event  # set on any one rank, it stops all of them at one step
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)

@@ -1,0 +1,60 @@
+"""What the ranks of a training run settle between two steps: saving and stopping."""
+
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+
+from meshwright.strategies.ir.mesh import WORLD
+from meshwright.trainer.engines.protocol import Engine
+from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
+from meshwright.trainer.runtime.events import ShardsWritten
+
+
+class BetweenSteps:
+    """Every rank makes the same calls. One save at most is under way, and its thread makes no collective."""
+
+    def __init__(self, work: Assignment, engine: Engine, link: LauncherLink) -> None:
+        self._work, self._engine, self._transport, self._link = work, engine, engine.transport, link
+        self._save: tuple[int, Future[None]] | None = None
+
+    def save_or_stop(self, step: int) -> bool:
+        """Returns whether the run goes on."""
+        saving, staging = self._work.checkpoint, self._work.staging
+        assert staging is not None
+        stopping, last = self._vote(), step == self._work.steps[-1]
+        if stopping and not last:
+            self._link.stop.set()
+            last = True
+        if saving.keep and (last or (saving.every and step % saving.every == 0)):
+            self.finish_save()
+            self._save = step, self._start_save(staging, step)
+        if last:
+            self.finish_save()
+        return not last
+
+    def finish_save(self) -> None:
+        if self._save is not None:
+            self._link.heartbeat.count_task()
+            self._save[1].result()
+            self._vote()
+
+    def _start_save(self, staging: Path, step: int) -> Future[None]:
+        from meshwright.trainer.checkpoints.writing import write_in_background  # slow and large
+
+        return write_in_background(self._engine.state.own_share(), self._transport.rank, staging, step)
+
+    def _vote(self) -> bool:
+        """Reports a save that every rank has written. Returns whether any rank was asked to stop."""
+        writing = self._save is not None and not self._save[1].done()
+        if self._save is not None and not writing:
+            self._save[1].result()  # raises if it failed
+        votes = [self._link.stop.is_set(), writing]
+        if self._work.plan.mesh.size > 1:
+            counts = torch.tensor(votes, dtype=torch.float32, device=self._engine.device)
+            votes = self._transport.all_reduce(counts, WORLD).wait().tolist()
+        if self._save is not None and not votes[1]:
+            if self._transport.rank == 0:
+                self._link.emit(ShardsWritten(self._save[0]))
+            self._save = None
+        return bool(votes[0])

@@ -1,0 +1,1 @@
+"""How ranks reach each other, and how their waiting is watched."""

@@ -1,0 +1,179 @@
+"""The transport between the CPU ranks of one machine. It spares gloo's sockets, its copies and its threads.
+
+A group meets in rounds. In a round each member writes to a slot of its own, rings the others, and reads their slots
+once all have rung. A call's last round is left open until it is waited for, or until the group's next call.
+"""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from meshwright.strategies.ir.mesh import Mesh
+from meshwright.trainer.transport.heartbeat import Heartbeat
+from meshwright.trainer.transport.protocol import Pending
+
+_SLOT_BYTES = 2**20  # stays in cache between its writer and its readers
+_ALIGNMENT = 64
+_POLL_S = 0.002  # before sleeping, as waking a core takes longer than most waits
+
+
+class _Board:
+    """Rounds alternate between two sets of slots, so none is rewritten before everyone has read it."""
+
+    def __init__(
+        self, stem: Path, size: int, index: int, slot_bytes: int, timeout_s: float, heartbeat: Heartbeat
+    ) -> None:
+        self.size, self.index, self.slot_bytes = size, index, slot_bytes
+        self.peers = [member for member in range(size) if member != index]
+        self._timeout_s, self._heartbeat = timeout_s, heartbeat
+        with stem.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, 2 * size * slot_bytes)  # a full disk fails here, not as a bus error
+        memory = torch.from_file(str(stem), shared=True, size=2 * size * slot_bytes, dtype=torch.uint8)
+        self._memory, self._typed = memory.view(2, size, slot_bytes), dict[torch.dtype, list[Sequence[Tensor]]]()
+        self._bells = [_open_pipe(Path(f"{stem}-{member}")) for member in range(size)]
+        self._bell = select.poll()
+        self._bell.register(self._bells[index], select.POLLIN)
+        self._side, self._rung, self._open = 0, [0, 0], Pending()
+
+    def begin(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Ends the round before. Returns each member's slot."""
+        self._open.wait()
+        self._side ^= 1
+        if dtype not in self._typed:
+            self._typed[dtype] = [side.unbind() for side in self._memory.view(dtype)]
+        return self._typed[dtype][self._side]
+
+    def ring(self, read: Callable[[], object]) -> Pending:
+        for peer in self.peers:
+            os.write(self._bells[peer], bytes([self._side]))  # the system call also orders the writes before it
+        self._open = Pending(waits=[partial(self._heartbeat.wait, self._await_peers), read])
+        return self._open
+
+    def _await_peers(self) -> None:
+        polling_until, slept_s = time.perf_counter() + _POLL_S, 0
+        while self._rung[self._side] < len(self.peers):
+            polling = time.perf_counter() < polling_until
+            if self._bell.poll(0 if polling else 1000):
+                for side in os.read(self._bells[self.index], 2 * self.size):
+                    self._rung[side] += 1
+            elif polling:
+                os.sched_yield()
+            elif (slept_s := slept_s + 1) > self._timeout_s:  # counted, so that a suspended job does not time out
+                raise TimeoutError(f"no answer within run.timeout={self._timeout_s:g}")
+        self._rung[self._side] = 0
+
+
+class SharedMemoryTransport:
+    """The ranks share `folder`. It lasts as long as its process."""
+
+    def __init__(self, mesh: Mesh, rank: int, folder: Path, timeout_s: float, heartbeat: Heartbeat) -> None:
+        self.rank, self._mesh, self._folder, self._patience = rank, mesh, folder, (timeout_s, heartbeat)
+        self._boards: dict[tuple[str, str], _Board] = {}
+
+    def all_reduce(self, x: Tensor, group: str) -> Pending:
+        x, board = x.contiguous(), self._board("collective", group, _SLOT_BYTES)
+        if board.size == 2:  # both members get the same bits, as a sum of two commutes
+            flat = x.view(-1)
+            return _returning(x, _share(board, flat, {board.peers[0]: flat}, Tensor.add_))
+        parts = x.view(-1).tensor_split(board.size)
+        _scatter_sums(board, parts, parts[board.index]).wait()
+        others = {peer: parts[peer] for peer in board.peers}
+        return _returning(x, _share(board, parts[board.index], others, Tensor.copy_))
+
+    def all_gather(self, x: Tensor, group: str, ranks: int, into: Tensor | None = None) -> Pending:
+        board, own = self._board("collective", group, _SLOT_BYTES), x.reshape(-1)
+        stacked = x.new_empty(ranks, *x.shape) if into is None else into.view(ranks, *x.shape)
+        rows = dict(enumerate(stacked.view(ranks, -1)))
+        if rows[board.index].data_ptr() == own.data_ptr():
+            del rows[board.index]
+        return _returning(stacked, _share(board, own, rows, Tensor.copy_))
+
+    def reduce_scatter(self, x: Tensor, group: str, in_place: bool = False) -> Pending:
+        x, board = x.contiguous(), self._board("collective", group, _SLOT_BYTES)
+        total = x[board.index] if in_place else x.new_empty(x.shape[1:])
+        return _returning(total, _scatter_sums(board, x.view(board.size, -1).unbind(), total.view(-1)))
+
+    def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
+        size = max(_ALIGNMENT, *(sum(_aligned(x.nbytes) for x in side) for side in (sends, receives)))  # alike on both
+        board = self._board(f"exchange-{size}", group, size)
+        slots = board.begin(torch.uint8)
+        for place, x in zip(_places(slots[board.index], sends), sends, strict=True):
+            place.copy_(x)
+        arriving = list(zip(receives, _places(slots[board.peers[0]], receives), strict=True))
+        return Pending(), board.ring(lambda: [x.copy_(place) for x, place in arriving])
+
+    def _board(self, kind: str, group: str, slot_bytes: int) -> _Board:
+        if (kind, group) not in self._boards:
+            members = self._mesh.members(group, self.rank)
+            stem, index = self._folder / f"{kind}-{group}-{members[0]}", members.index(self.rank)
+            self._boards[kind, group] = _Board(stem, len(members), index, slot_bytes, *self._patience)
+        return self._boards[kind, group]
+
+
+def _share(board: _Board, own: Tensor, results: dict[int, Tensor], take: Callable[[Tensor, Tensor], object]) -> Pending:
+    """Shows `own` to the peers, and takes what each member shows into its entry of `results`, if it has one."""
+
+    def read(slots: Sequence[Tensor], span: slice) -> None:
+        for member, result in results.items():
+            part = result[span]
+            take(part, slots[member][: len(part)])
+
+    pending, width = Pending(), board.slot_bytes // own.itemsize
+    for start in range(0, max(len(own), *map(len, results.values())), width):
+        slots, span = board.begin(own.dtype), slice(start, start + width)
+        part = own[span]
+        slots[board.index][: len(part)].copy_(part)
+        pending = board.ring(partial(read, slots, span))
+    return pending
+
+
+def _scatter_sums(board: _Board, parts: Sequence[Tensor], total: Tensor) -> Pending:
+    """Member i gets the sum of everyone's `parts[i]` in `total`, which may be that very part."""
+    width = board.slot_bytes // total.itemsize // len(board.peers)
+
+    def place(slots: Sequence[Tensor], writer: int, reader: int, length: int) -> Tensor:
+        return slots[writer].narrow(0, (reader - (reader > writer)) * width, length)
+
+    def read(slots: Sequence[Tensor], span: slice) -> None:
+        so_far, result = parts[board.index][span], total[span]
+        for peer in board.peers:
+            so_far = torch.add(so_far, place(slots, peer, board.index, len(result)), out=result)
+
+    pending = Pending()
+    for start in range(0, max(map(len, parts)), width):
+        slots, span = board.begin(total.dtype), slice(start, start + width)
+        for peer in board.peers:
+            part = parts[peer][span]
+            place(slots, board.index, peer, len(part)).copy_(part)
+        pending = board.ring(partial(read, slots, span))
+    return pending
+
+
+def _returning(result: Tensor, last_round: Pending) -> Pending:
+    return Pending(result, [last_round.wait])
+
+
+def _places(slot: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of a slot of bytes, shaped like these tensors and laid end to end."""
+    places, start = [], 0
+    for x in tensors:
+        places.append(slot[start : start + x.nbytes].view(x.dtype).view(x.shape))
+        start += _aligned(x.nbytes)
+    return places
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _open_pipe(path: Path) -> int:
+    with contextlib.suppress(FileExistsError):
+        os.mkfifo(path)
+    return os.open(path, os.O_RDWR)

@@ -1,0 +1,159 @@
+"""Data as people have it gives the clean file's tokens, or a refusal that names the place."""
+
+import gzip
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import tokenizers
+from support import token_ids
+
+from meshwright.conf.compose import load_config
+from meshwright.conf.errors import ConfigError
+from meshwright.strategies.kernels.loss import IGNORED
+from meshwright.testing import assert_matches_reference, small_job
+from meshwright.trainer.data import cache, records
+from meshwright.trainer.data.corpus import load_corpus
+from meshwright.trainer.data.dataset import Dataset
+
+TEXTS = ["Größe", "日本語\u2028one record\x85still", "two\nlines"]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+IDS = list("".join(text + "\n" for text in TEXTS).encode())
+PAIRS = ("data.prompt_field=q", "data.completion_field=a")
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return f"data.path={name}"
+
+
+def parquet(**columns):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+def llmc(ids, magic=20240520, version=1, dtype="<u2"):
+    return np.array([magic, version, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
+
+
+def dataset(*overrides):
+    config = load_config(["data.shuffle=false", "train.global_batch_size=2", *overrides])
+    return Dataset.split(load_corpus(config.data, None), config.data, config.train)
+
+
+SAME = {
+    "clean.jsonl": LINES,
+    "windows.JSONL": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+    "gaps.ndjson": "\n" + LINES.replace("\n", '\n \n{"text": ""}\n{"text": null}\n{}\n').rstrip(),
+    "escaped.json": "\n".join(json.dumps({"text": text}) for text in TEXTS),
+    "packed.jsonl.GZ": gzip.compress(LINES.encode("utf-8-sig")),
+    "table.Parquet": parquet(text=[None, *TEXTS, ""], id=range(5)),
+    "plain.TXT.gz": gzip.compress(bytes(IDS)),
+    "nanogpt.BIN": np.array(IDS, "<u2").tobytes(),
+    "llmc.bin": llmc(IDS),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_form_gives_the_same_tokens_and_identity(name):
+    assert token_ids(path := write(name, SAME[name])) == IDS
+    assert (
+        load_corpus(load_config([path]).data, None).training.digest
+        == load_corpus(load_config([write("plain.txt", bytes(IDS))]).data, None).training.digest
+    )
+
+
+BAD = {
+    "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n', "broken.jsonl, line 3, is not valid JSON"),
+    "array.json": ('[{"text": "a"}]', "array.json, line 1, is not an object"),
+    "deep.jsonl": ("[" * 100_000, "deep.jsonl, line 1, is not valid JSON"),
+    "field.jsonl": ('{"text": "a"}\n{"body": "b"}', r"line 2, has no field 'text', only \['body'\]"),
+    "number.jsonl": ('{"text": 7}', "line 1, has a value of type int in 'text'"),
+    "half.jsonl": ('{"text": "\\ud83d"}', "line 1, has half of a surrogate pair"),
+    "latin.jsonl": (b'{"text": "a"}\n{"text": "caf\xe9"}', "latin.jsonl, line 2, is not UTF-8"),
+    "latin.txt": (b"line\r\n" * 50_000 + b"caf\xe9", "latin.txt, line 50001, is not UTF-8"),
+    "wide.txt": ("text".encode("utf-16"), "wide.txt, line 1, is not UTF-8"),
+    "cut.txt.gz": (gzip.compress(bytes(range(128)) * 9)[:-20], "cut.txt.gz cannot be read"),
+    "fake.parquet": ("some text, and no table", "fake.parquet cannot be read as Parquet"),
+    "column.parquet": (parquet(body=["a"]), r"has no field 'text', only \['body'\]"),
+    "lists.parquet": (parquet(text=[None, None, [1]]), "lists.parquet, row 3, has a value of type list"),
+    "cut.bin": (llmc(range(9))[:-2], "header promises 9 tokens"),
+    "future.bin": (llmc(range(9), version=2), "unknown version 2"),
+    "packed.bin.gz": (gzip.compress(bytes(8)), "Unpack it"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_refused_with_its_place(name):
+    content, message = BAD[name]
+    with pytest.raises(ConfigError, match=message):
+        token_ids(write(name, content))
+
+
+def test_a_record_past_the_limit_is_refused():
+    line = json.dumps({"text": "a" * (records.MAX_RECORD - len('{"text": ""}'))})
+    with pytest.raises(ConfigError, match="line 2, is longer than the limit of 16,777,216"):
+        token_ids(write("long.jsonl", f"{line}\n{line} \n"))
+
+
+@pytest.mark.parametrize("path", ["my [set]", "my [set]/**/*t*", "my*/**/[abc].*"])
+def test_folders_and_globs_take_data_files_in_name_order(path):
+    write("my [set]/b/c.txt.gz", gzip.compress(b"C"))
+    write("my [set]/a.txt", "A")
+    for name in ("README.md", "info.json", ".hidden.txt", ".git/x.txt"):
+        write(f"my [set]/{name}", "not data")
+    assert bytes(token_ids(f"data.path={path}")) == b"A\nC"
+
+
+def test_samples_cross_shards_and_validation_files_are_not_trained_on():
+    for name, ids in {"train_0": range(3), "train_1": [], "train_2": range(3, 9), "val": range(50, 55)}.items():
+        write(f"shards/{name}.bin", llmc(list(ids)))
+    data = dataset("data.path=shards", "data.val_path=shards/val.bin", "data.seq_len=4")
+    assert (data.training.samples, data.training_batch(1).targets.tolist()) == (2, [[1, 2, 3, 4], [5, 6, 7, 8]])
+    assert [batch.tokens.tolist() for batch in data.validation_batches(1)] == [[[50, 51, 52, 53]]]
+
+
+def test_chars_cover_the_validation_text_too():
+    paths = [write("train.txt", "cacac"), "data.val_" + write("val.txt", "bbb").removeprefix("data.")]
+    assert token_ids(*paths, "data.tokenizer=chars") == [2, 0, 2, 0, 2]
+
+
+def test_prompts_are_left_out_of_the_loss():
+    path = write("pairs.jsonl", '{"q": "ab?", "a": "c"}\n{"q": "d?", "a": "ef"}\n')
+    batch = dataset(path, *PAIRS, "data.seq_len=4", "data.val_fraction=0").training_batch(1)
+    assert bytes(batch.tokens.flatten().tolist()) == b"ab?c\nd?e"
+    assert bytes(ord("_") if each == IGNORED else each for each in batch.targets.flatten().tolist()) == b"__c\n__ef"
+
+
+def test_training_on_completions_matches_the_reference():
+    path = write("pairs.jsonl", "".join(json.dumps({"q": "why? " * (n % 5), "a": str(n)}) + "\n" for n in range(99)))
+    assert_matches_reference(small_job(path, *PAIRS, "parallel.dp=2", "parallel.micro_batch_size=1"))
+
+
+def test_large_ids_are_stored_whole_and_records_end_with_the_tokenizers_token():
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    library.add_special_tokens(["</s>"])
+    write("words/tokenizer.json", library.to_str())
+    write("words/tokenizer_config.json", '{"eos_token": "</s>"}')
+    path = write("words.jsonl", '{"body": "w1 w65536"}\n{"body": "w69999"}')
+    assert token_ids(path, "data.text_field=body", "data.tokenizer=words") == [1, 65536, 70_000, 69_999, 70_000]
+    assert token_ids(write("llama.bin", llmc([1, 128_000], 20240801, 7, "<u4"))) == [1, 128_000]
+
+
+def test_text_is_tokenised_once_for_each_content_and_tokenizer(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    passes, encoded = [], cache._encoded
+    monkeypatch.setattr(cache, "_encoded", lambda *arguments: passes.append(1) or encoded(*arguments))
+    configs = [load_config([write(name, "ab" * 10**6)]) for name in ("one.txt", "copy.txt", "third.txt")]
+    with ThreadPoolExecutor() as pool:
+        assert [len(corpus.training) for corpus in pool.map(load_corpus, configs)] == [2 * 10**6] * 3
+    assert len(passes) == 1
+    assert token_ids(write("one.txt", "ba")) == [98, 97]
+    assert token_ids("data.path=one.txt", "data.tokenizer=chars") == [1, 0]
+    assert len(passes) == 3

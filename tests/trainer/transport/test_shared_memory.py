@@ -1,0 +1,56 @@
+"""The transport between processes, driven here from threads so that every size and group is cheap to try."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import layout
+
+from meshwright.strategies.ir.mesh import Mesh
+from meshwright.testing import assert_matches_reference, small_job
+from meshwright.trainer.transport import shared_memory
+from meshwright.trainer.transport.heartbeat import Heartbeat
+from meshwright.trainer.transport.shared_memory import SharedMemoryTransport
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_collectives_of_any_length_with_several_under_way(ranks, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_memory, "_SLOT_BYTES", 64)
+    torch.manual_seed(0)
+    cases = [
+        torch.randint(-9, 9, (ranks, ranks, length)).to(dtype)
+        for length in (1, 5, 16, 17, 41)
+        for dtype in (torch.float32, torch.float64, torch.bfloat16)
+    ]
+
+    def rank_main(rank):
+        comm = SharedMemoryTransport(Mesh(dp=ranks), rank, tmp_path, 60, Heartbeat())
+        for everyone in cases:
+            own, total = everyone[rank], everyone.sum(0)
+            buffer = own.clone()
+            calls = [
+                (comm.all_reduce(own[0].clone(), "dp"), total[0]),
+                (comm.all_gather(own.t(), "dp", ranks), everyone.transpose(1, 2)),
+                (comm.reduce_scatter(own, "world"), total[rank]),
+                (comm.reduce_scatter(buffer, "dp", in_place=True), total[rank]),
+            ]
+            for pending, expected in reversed(calls):
+                assert torch.equal(pending.wait(), expected)
+            assert torch.equal(comm.all_gather(buffer[rank], "dp", ranks, into=buffer).wait().view(ranks, -1), total)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(rank_main, range(ranks)))
+
+
+def test_a_rank_that_never_comes_is_a_timeout(tmp_path):
+    comm = SharedMemoryTransport(Mesh(dp=2), 0, tmp_path, 0.5, Heartbeat())
+    with pytest.raises(TimeoutError, match=r"run\.timeout=0\.5"):
+        comm.all_reduce(torch.ones(1), "dp").wait()
+
+
+def test_processes_train_through_it():
+    passes = ("passes.sharding.stage=1", "passes.overlap_communication.enabled=true", "passes.fuse_qkv.enabled=true")
+    shape = ("model.n_layer=4", "model.n_head=3", "model.n_embd=24", "parallel.schedule=interleaved")
+    assert_matches_reference(
+        small_job(*layout(2, 2, 2), *passes, *shape, "launcher=processes", "run.shared_memory=true")
+    )
