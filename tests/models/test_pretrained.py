@@ -28,7 +28,7 @@ def theirs():
 def test_imported_weights_give_their_loss(theirs, shard_size):
     theirs.save_pretrained("saved", max_shard_size=shard_size)
     job = prepare(load_config([*SETTINGS, *layout(mp=2, pp=2)]))
-    tokens, targets = job.data.training_batch(1)
+    tokens, targets = job.data.training_batch(1).values()
     expected = torch.nn.functional.cross_entropy(theirs(tokens).logits.flatten(0, 1), targets.flatten())
     assert run_plan(job).rows[0]["loss"] == pytest.approx(expected.item(), rel=1e-6)
 

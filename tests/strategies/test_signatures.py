@@ -123,7 +123,8 @@ def test_the_bodies_use_every_signature(monkeypatch):
         model = capture(Probe(body).double(), batch=4, seq_len=8)
         place_inputs(model, Probe(body), [])
         propagate.propagate(model)
-    assert {op_name(op) for op in signatures._SIGNATURES} <= seen
+    added_by_passes = {"add_to_objective"}  # test_objective.py has it
+    assert {op_name(op) for op in signatures._SIGNATURES} <= seen | added_by_passes
 
 
 def test_the_plan_names_an_op_that_runs_replicated():

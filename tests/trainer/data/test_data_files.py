@@ -152,7 +152,9 @@ def test_text_is_tokenised_once_for_each_content_and_tokenizer(monkeypatch, tmp_
     monkeypatch.setattr(cache, "_encoded", lambda *arguments: passes.append(1) or encoded(*arguments))
     configs = [load_config([write(name, "ab" * 10**6)]) for name in ("one.txt", "copy.txt", "third.txt")]
     with ThreadPoolExecutor() as pool:
-        assert [len(corpus.training) for corpus in pool.map(load_corpus, configs)] == [2 * 10**6] * 3
+        assert [
+            len(corpus.training) for corpus in pool.map(load_corpus, [each.data for each in configs], [None] * 3)
+        ] == [2 * 10**6] * 3
     assert len(passes) == 1
     assert token_ids(write("one.txt", "ba")) == [98, 97]
     assert token_ids("data.path=one.txt", "data.tokenizer=chars") == [1, 0]
