@@ -2,7 +2,7 @@
 defaults:
   - schema
   - _self_
-  - rules: gpt2
+  - rules: default
   - model: gpt2_tiny
   - parallel: single
   - passes: default

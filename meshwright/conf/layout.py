@@ -74,19 +74,42 @@ class ParallelConfig(Section):
         return self._searched
 
 
+class RulePart(Section):
+    size: PositiveInt
+    unit: PositiveInt = 1
+
+
 class ShardRule(Section):
     """Splits the parameters whose names match `pattern` along `dim`, never cutting a `unit`.
 
-    A unit is a product of numbers, and of attributes of the parameter's module or of one that encloses it.
+    A unit is a product of numbers, and of attributes of the parameter's module or of one that encloses it. A fused
+    weight names its `parts`, each of which is split by itself.
     """
 
     pattern: str
     dim: NonNegativeInt
     unit: tuple[PositiveInt | str, ...] = ()
+    parts: tuple[RulePart, ...] = ()
 
 
 class RulesConfig(Section):
-    mp: tuple[ShardRule, ...] = ()
+    mp: tuple[ShardRule, ...] | Literal["auto"] = ()
+    _is_default: bool = PrivateAttr(False)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_default(cls, values: Any, build: Callable[[Any], "RulesConfig"]) -> "RulesConfig":
+        """The default group gives a second copy of its rules, which no override changes."""
+        if not isinstance(values, dict):
+            return build(values)
+        given = {key: value for key, value in values.items() if key != "_default"}
+        built = build(given)
+        built._is_default = values.get("_default") == given
+        return built
+
+    def settled(self, model: ModelConfig) -> "RulesConfig":
+        """The default rules are GPT-2's, and any other model derives its own."""
+        return RulesConfig(mp="auto" if self._is_default and model.target else self.mp)
 
 
 class ClusterConfig(Section):

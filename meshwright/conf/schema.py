@@ -45,6 +45,10 @@ class OptimConfig(Section):
     decay_steps: PositiveInt | None = None  # where the decay ends; by default, at train.steps
 
 
+class LossConfig(Section):
+    balance: NonNegativeFloat = 0.0
+
+
 class FileSetting(NamedTuple):
     """What became of one setting of a ds_config.json."""
 
@@ -133,6 +137,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
+    loss: LossConfig = LossConfig()
     parallel: ParallelConfig = ParallelConfig()
     rules: RulesConfig = RulesConfig()
     cluster: ClusterConfig = ClusterConfig()

@@ -82,11 +82,6 @@ class OwnFamily:
         skeleton, numbers = build_skeleton(build, seed_of(seed, ""))
         if not numbers:
             raise ConfigError(f"model._target_={config.target} has no parameters to train.")
-        if frozen := [name for name, weight in skeleton.named_parameters() if not weight.requires_grad]:
-            raise ConfigError(
-                f"model._target_={config.target} freezes {frozen[0]}, but every parameter is trained. "
-                "Make it a buffer, or let it train."
-            )
         return OwnSource(build, seed, numbers, self._find_stored(pretrained, skeleton) if pretrained else {})
 
     def rebuild(self, config: ModelConfig) -> nn.Module | None:

@@ -8,6 +8,7 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.capture import GRADIENT_PREFIX, capture
+from meshwright.strategies.capture.mixtures import watch_mixtures
 from meshwright.strategies.capture.tracing import TraceSetting
 from meshwright.strategies.deadlock import prove_free_of_deadlock
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
@@ -23,6 +24,7 @@ from meshwright.strategies.partition.programs import partition
 from meshwright.strategies.passes.amp import DTYPES, Amp
 from meshwright.strategies.passes.base import PassContext, PassLevel
 from meshwright.strategies.passes.manager import PassManager, configured_passes
+from meshwright.strategies.place.auto import derive_rules, repeat_shared_heads
 from meshwright.strategies.place.propagate import propagate
 from meshwright.strategies.place.rules import place_inputs
 from meshwright.strategies.plan import Fetch, Plan, Stage
@@ -54,7 +56,10 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         validates=is_users and bool(config.data.val_fraction or config.data.val_path),
     )
     model.mesh = mesh
-    place_inputs(model, module, config.rules.mp)
+    watch_mixtures(model, config.loss.balance)
+    repeat_shared_heads(model)
+    derived = derive_rules(model) if config.rules.mp == "auto" and mesh.mp > 1 else ()
+    place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp)
     propagate(model)
     verify(model)
     passes.run(PassLevel.MODEL, [[model]])
@@ -113,6 +118,9 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         low_precision=_low_precision(model),
         tf32=config.run.tf32 and config.device == "cuda",
         skipped_passes=passes.skipped,
+        needs_targets=model.needs_targets,
+        derived_rules=derived,
+        expert_layers=tuple(model.expert_layers()),
         notices=model.notices,
         file_settings=config.deepspeed.file_settings,
         deepspeed=lower_onto_deepspeed(model, chunks, stand_ins, config, applied) if on_deepspeed else None,
@@ -172,7 +180,7 @@ def _first_with_same_shapes(model: ModelGraph) -> list[Coordinate]:
     """For each rank of a replica, the first one whose shards all have the same sizes."""
     placed = {placements(node) for node in model.graph.nodes if "placements" in node.meta}
     cuts, replica = (
-        {(axis, shard.sizes) for each in placed for axis, shard in each.shards().items()},
+        {(axis, sizes) for each in placed for axis, shard in each.shards().items() for sizes in shard.each_part},
         model.mesh.replica(),
     )
     shapes = [[sizes[at[axis]] for axis, sizes in cuts] for at in replica]
@@ -188,6 +196,8 @@ def _fetches(model: ModelGraph, parameters: dict[str, Parameter], names: Sequenc
     for name in names:
         if name not in found:
             parameter = parameters[name.removeprefix(GRADIENT_PREFIX)]
+            if name != parameter.name and not parameter.trainable:
+                raise ConfigError(f"fetch has {name}, but {parameter.name} is frozen, so it has no gradient.")
             found[name] = Fetch(parameter.shape, parameter.placements, "any")
     return {name: found[name] for name in names}
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.conf.layout import ShardRule
 from meshwright.conf.schema import FileSetting
 from meshwright.strategies.ir.graph import TensorSpec
 from meshwright.strategies.ir.lowering import Lowering
@@ -104,6 +105,9 @@ class Plan:
     low_precision: torch.dtype | None  # the 16-bit type that the model computes in, if any
     tf32: bool
     skipped_passes: tuple[str, ...] = ()  # enabled, but they do not apply on this engine
+    needs_targets: bool = False  # the model gives all its logits only if it is passed `targets`
+    derived_rules: tuple[ShardRule, ...] = ()  # what rules=auto chose
+    expert_layers: tuple[str, ...] = ()  # names the mixtures of experts whose load a step reports
     notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
     file_settings: tuple[FileSetting, ...] = ()  # of deepspeed.config
     deepspeed: Lowering | None = None  # what that engine runs; the stages' programs then only describe the step
@@ -180,7 +184,7 @@ class Plan:
             "parameters_per_rank": [self.parameters_held(rank) for rank in range(self.mesh.size)],
             "parameters": {
                 name: {"shape": each.shape, "stages": each.stages, "sharding": sharding[name]}
-                | (vars(each.placements.mp))  # `dim` and `sizes`, if mp splits it
+                | {key: item for key, item in vars(each.placements.mp).items() if item != ()}  # if mp splits it
                 for name, each in self.parameters.items()
             },
             "stages": [

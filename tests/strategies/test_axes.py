@@ -1,6 +1,7 @@
 """The mesh's axes are data: a new one needs a name, and no change to the compiler."""
 
 import pytest
+import torch
 from support import layout
 
 from meshwright.conf.layout import ParallelConfig
@@ -55,4 +56,4 @@ def test_a_group_spans_several_axes_or_part_of_one(toy_axis):
 def test_a_later_axis_cuts_up_the_shard_of_an_earlier_one(toy_axis):
     placed = Placements(toy=Shard(0, (5, 5)), mp=Shard(0, (3, 2)))
     assert placed.fit((10,)) and not placed.fit((11,))
-    assert placed.region((10,), Coordinate(toy=1, mp=1)) == (slice(8, 10),)
+    assert placed.take(torch.arange(10), Coordinate(toy=1, mp=1)).tolist() == [8, 9]

@@ -34,6 +34,12 @@ def writes(m, x):
     return y
 
 
+def choosing(m, x):
+    best, chosen = x.topk(3, 1)
+    spread = torch.zeros_like(x).scatter(1, chosen, best).scatter_add(1, chosen, x.sin().gather(1, chosen))
+    return spread + x * F.one_hot(x.argmax(1), 8).transpose(1, 2)
+
+
 # From (batch, 8, 20) to the same shape. The batch is split on dp, and the last dim on mp as 8 + 8 + 4.
 BODIES = {
     "pointwise": lambda m, x: F.gelu(x) * torch.tanh(x) + F.silu(x).pow(2) - (1 - x) + F.gelu(x, approximate="tanh"),
@@ -68,6 +74,22 @@ BODIES = {
     "expand": lambda m, x: x + m.shift.expand(x.shape) * x.unsqueeze(2).expand(-1, -1, 2, -1).sum(2),
     "reshape that cuts shards": lambda m, x: x.view(-1, 8, 2, 10).softmax(-1).reshape(x.shape),
     "no signature": lambda m, x: x.flip(1).roll(3, -1),
+    "choosing": choosing,
+    "extremes": lambda m, x: (
+        x * x.max(1, keepdim=True).values + torch.max(x, x.sin()) + x.sort(1).values + x.logsumexp(1).unsqueeze(1)
+    ),
+    "statistics": lambda m, x: (
+        (x * x.square().mean(-1, keepdim=True) + x.mean((1, 2))[:, None, None] + x.var(1, keepdim=True))
+        / torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    ),
+    "along the sequence": lambda m, x: (
+        F.conv1d(F.pad(x.transpose(1, 2), (2, 0)), m.square[:, None, :3], groups=20).transpose(1, 2)
+        + x[:, :4].repeat_interleave(2, 1) * x.unbind(1)[3].unsqueeze(1)
+        + x[:, m.allowed.sum(0) - 1]
+    ),
+    "triangles": lambda m, x: merged(heads(x).tril() + heads(x).triu(2)),
+    "every second": lambda m, x: x * torch.stack([x[..., 1::2], x[..., ::2].sin()], -1).flatten(2),
+    "heads among the samples": lambda m, x: merged(heads(x).flatten(0, 1).softmax(-1).unflatten(0, (-1, 5))),
     "writes": writes,
     "complex": lambda m, x: torch.view_as_real(torch.complex(x, x.sin()).square()).sum(-1),
     "in place": lambda m, x: x.clone().mul_(2).add_(m.scale),
@@ -123,8 +145,8 @@ def test_the_bodies_use_every_signature(monkeypatch):
         model = capture(Probe(body).double(), batch=4, seq_len=8)
         place_inputs(model, Probe(body), [])
         propagate.propagate(model)
-    added_by_passes = {"add_to_objective"}  # test_objective.py has it
-    assert {op_name(op) for op in signatures._SIGNATURES} <= seen | added_by_passes
+    elsewhere = {"add_to_objective", "experts", "count_choices"}  # in test_objective.py and test_experts.py
+    assert {op_name(op) for op in signatures._SIGNATURES} <= seen | elsewhere
 
 
 def test_the_plan_names_an_op_that_runs_replicated():

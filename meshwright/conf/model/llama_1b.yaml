@@ -1,6 +1,4 @@
 # 1,100M parameters, in the shape of TinyLlama, with random weights. It needs `transformers`.
-defaults:
-  - override /rules@_global_.rules: llama
 _target_: transformers.LlamaForCausalLM
 args:
   num_hidden_layers: 22

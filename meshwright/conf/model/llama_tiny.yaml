@@ -1,6 +1,4 @@
 # Hugging Face's Llama with random weights. It needs `transformers`. The vocabulary follows the tokenizer.
-defaults:
-  - override /rules@_global_.rules: llama
 _target_: transformers.LlamaForCausalLM
 args:
   num_hidden_layers: 4

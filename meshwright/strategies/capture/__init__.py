@@ -60,8 +60,16 @@ def capture(
     for node in graph.find_nodes(op="placeholder"):
         if "constant" in node.meta and not node.users:
             del writer.constants.values[node.meta["constant"]]
+        if {"constant", "unread"} & node.meta.keys() and not node.users:
             graph.erase_node(node)
-    return ModelGraph(graph, layers, tuple(traced.outputs), writer.constants.values, notices=tuple(notices))
+    return ModelGraph(
+        graph,
+        layers,
+        tuple(traced.outputs),
+        writer.constants.values,
+        notices=tuple(notices),
+        needs_targets=traced.needs_targets,
+    )
 
 
 def vocabulary_of(model: nn.Module, seq_len: int, setting: TraceSetting = TraceSetting()) -> int:  # noqa: B008

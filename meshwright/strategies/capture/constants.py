@@ -25,7 +25,7 @@ class Constants:
             if (each := frontier.pop()).target not in _BY_SHAPE_ALONE:
                 frontier += [source for source in each.all_input_nodes if source not in needed]
                 needed.update(each.all_input_nodes)
-            if each.target is ops.dropout or {"parameter", "batch", "drawn_by"} & each.meta.keys():
+            if each.target is ops.dropout or {"parameter", "batch", "unread", "drawn_by"} & each.meta.keys():
                 return None
         found: dict[fx.Node, Any] = {}
         for each in sorted(needed):

@@ -53,7 +53,7 @@ class Recorder(TorchDispatchMode):
         node.meta["trainable"] = kind == "parameter" and like.requires_grad
         if node.meta["trainable"]:
             self.writer.trained.add(node)
-        return self.tensor_for(node, state_name=None if kind == "batch" else name)
+        return self.tensor_for(node, state_name=name if kind in ("parameter", "constant") else None)
 
     def tensor_for(self, node: fx.Node, state_name: str | None = None) -> Tensor:
         """A new tensor for the model to go on with."""

@@ -15,9 +15,9 @@ from torch import Tensor, fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import backward_nodes, is_linear_in
-from meshwright.strategies.ir.graph import ancestors, arguments, operands, shape_of, value
+from meshwright.strategies.ir.graph import ancestors, arguments, named, operands, shape_of, value
 from meshwright.strategies.place.signatures import signature_of
-from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
+from meshwright.strategies.torch_private import aten
 
 
 class Along(NamedTuple):
@@ -167,19 +167,19 @@ class _Follower:
             or shape_of(x)[held.dim] != self.batch
         ):
             return None
-        named = _named(node)
-        if named["dim"] % len(shape_of(x)) != held.dim or self._dims(node):
+        given = named(node)
+        if given["dim"] % len(shape_of(x)) != held.dim or self._dims(node):
             return None
         if isinstance(value(node), list):
             return held if len(value(node)) == self.batch else None
         is_one = op is aten.select or shape_of(node)[held.dim] == 1
-        return Single((named.get("index") or named.get("start") or 0) % self.batch) if is_one else None
+        return Single((given.get("index") or given.get("start") or 0) % self.batch) if is_one else None
 
     def _results(
         self, node: fx.Node, op: Any, inputs: Sequence[tuple[fx.Node, Samples]], dim: int
     ) -> Iterator[Along | None]:
         """Where each input's samples end up, given the one dim of the result that can hold them."""
-        signature = None if op is aten.reshape else signature_of(node)
+        signature = None if op in (aten.reshape, aten.repeat_interleave) else signature_of(node)
         for index, (x, held) in enumerate(inputs):
             if not isinstance(held, Along):
                 continue
@@ -200,27 +200,23 @@ class _Follower:
 
 def _worked_dims(node: fx.Node, op: Any, x: fx.Node, index: int) -> Iterable[int]:
     """The dims of an input along which an op without a signature combines or moves entries."""
-    rank, named = len(shape_of(x)), _named(node)
+    rank, given = len(shape_of(x)), named(node)
     if op is aten.embedding:  # it is left as ATen's only where it counts how often each id occurs in the batch
         return range(rank)
     if op in _LOOKS_UP:
-        return [dim for dim, each in enumerate(named["indices"]) if each is not None] if index == 0 else []
+        return [dim for dim, each in enumerate(given["indices"]) if each is not None] if index == 0 else []
     if op is aten.batch_norm:
-        return [dim for dim in range(rank) if named["training"] != (dim == 1)]
+        return [dim for dim in range(rank) if given["training"] != (dim == 1)]
     if op in _AFTER_FIRST:
         return range(1 if index == 0 else 0, rank)
     if op in _ON_LAST_TWO:
         return [rank - 2, rank - 1]
-    keys = [key for key in ("dim", "dims", "dim1", "dim2", "dimension") if key in named and op not in _DIM_IS_NEW]
-    given = [dim for key in keys for dim in (named[key] if isinstance(named[key], list) else [named[key]])]
-    return range(rank) if keys and (not given or None in given) else [dim % rank for dim in given]
+    keys = [key for key in ("dim", "dims", "dim1", "dim2", "dimension") if key in given and op not in _DIM_IS_NEW]
+    dims = [dim for key in keys for dim in (given[key] if isinstance(given[key], list) else [given[key]])]
+    return range(rank) if keys and (not dims or None in dims) else [dim % rank for dim in dims]
 
 
 def _is_plain_range(node: fx.Node) -> bool:
     while node.target in (aten.reshape.default, aten.expand.default, aten.slice.Tensor, ops.cast):
         node = operands(node)[0]
     return node.target is aten.arange.default or (node.target is aten.arange.start and arguments(node)[0] == 0)
-
-
-def _named(node: fx.Node) -> dict[str, Any]:
-    return named_arguments(node.target, node.args, node.kwargs) if isinstance(node.target, OpOverload) else {}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import random
 import sys
 import warnings
@@ -22,12 +23,16 @@ from meshwright.strategies.capture import custom_backward
 from meshwright.strategies.capture.faults import NotCapturedError, refusal, refusing_failures, where
 from meshwright.strategies.capture.recorder import Recorder
 from meshwright.strategies.capture.sameness import first_difference
-from meshwright.strategies.capture.transformers_attention import stating_structure
+from meshwright.strategies.capture.transformers_hooks import stating_structure
 from meshwright.strategies.ir.graph import TensorSpec, ancestors, value
 from meshwright.strategies.torch_private import tree_leaves
 
 _NO_HOOKS = "Change the gradient in a torch.autograd.Function"
 _MUCH_LATER = 10**6  # calls
+
+
+class _NoLogitsError(ConfigError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -47,27 +52,38 @@ class Trace:
     logits: fx.Node
     outputs: dict[str, fx.Node]
     notices: list[str]
+    needs_targets: bool  # without them, the model does not give every position's logits
 
 
 def trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting) -> Trace:
     _check_parameters(model)
+    if targets := inspect.signature(model.forward).parameters.get("targets"):
+        with contextlib.suppress(_NoLogitsError):
+            return _trace(model, batch, seq_len, setting, with_targets=targets.default is targets.empty)
+    return _trace(model, batch, seq_len, setting, with_targets=targets is not None)
+
+
+def _trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting, with_targets: bool) -> Trace:
     recorder, outputs = Recorder(setting.low, sys._getframe()), dict[str, fx.Node]()
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         twin = _copy_without_values(model, recorder).train(setting.training)
         tokens = recorder.add_input("batch", "tokens", TensorSpec((batch, seq_len), torch.int64).empty())
+        given = {"targets": recorder.add_input("unread", "given_targets", tokens)} if with_targets else {}
         for name, module in twin.named_modules():
             module.register_forward_pre_hook(functools.partial(_enter, recorder, name), prepend=True)
             module.register_forward_hook(functools.partial(_leave, recorder, outputs, name))
 
         def run() -> list[fx.Node]:
             with refusing_failures(), _standing_in(recorder, setting), stating_structure(recorder, twin), recorder.on():
-                return [recorder.node_of(x) for x in _tensors(twin(tokens))]
+                return [recorder.node_of(x) for x in _tensors(twin(tokens, **given))]
 
         state, drawn = _state(twin), _generators()
         returned = run()
         if _generators() != drawn:
             raise refusal(None, "it draws from Python's or NumPy's generator, which a graph would do only once")
         logits, kept = _logits(returned, (batch, seq_len)), dict(outputs)
+        if any("unread" in node.meta for node in ancestors([logits])):
+            raise refusal(logits, "its logits depend on its targets. Use those for its loss alone")
         for node in sorted(node for node in ancestors([logits]) if "drawn_by" in node.meta):
             cause = "draws random numbers, which would differ by layout. Only dropout may"
             raise refusal(node, f"{node.meta['drawn_by']} {cause}")
@@ -84,10 +100,12 @@ def trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting) -> 
         for node in returned
         if _is_number(node) and node in recorder.writer.trained
     ]
-    return Trace(recorder, logits, kept, notices[:1])
+    return Trace(recorder, logits, kept, notices[:1], with_targets)
 
 
 def _check_parameters(model: nn.Module) -> None:
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise ConfigError("The model has no parameter that trains. Leave at least one with requires_grad=True.")
     for name, each in (*model.named_modules(), *model.named_parameters()):
         if torch_private.has_backward_hooks(each):
             raise refusal(None, f"{name or 'it'} has a backward hook, which a graph cannot keep. {_NO_HOOKS}")
@@ -129,7 +147,7 @@ def _logits(returned: list[fx.Node], tokens: tuple[int, int]) -> fx.Node:
     logits = next((node for node in returned if not _is_number(node)), None)
     if logits is None or value(logits).shape[:-1] != tokens:
         shape = tuple(value(logits or returned[0]).shape) if returned else "no such tensor"
-        raise ConfigError(
+        raise _NoLogitsError(
             f"The model must map token ids (batch, length) to logits (batch, length, vocabulary), alone or as its "
             f"first result. For {tokens} it gives {shape}."
         )

@@ -15,6 +15,9 @@ def flops(node: fx.Node) -> int:
         x, weights = arguments(node)[:2]
         weights = weights if node.target is ops.joined_linear else [weights]
         return 2 * value(x).numel() * sum(value(weight).shape[0] for weight in weights)
+    if node.target is ops.experts:
+        _, choices, weight, _ = arguments(node)
+        return 2 * value(choices).numel() * value(weight)[0].numel()
     if node.target is ops.attention:
         q, k, _, _, causal = arguments(node)[:5]
         keys, window = value(k).shape[-2], cast(int | None, node.kwargs.get("window"))

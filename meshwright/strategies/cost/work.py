@@ -101,6 +101,17 @@ def _add_product(args: Sequence[Any], result: Any) -> Work:
     return Work("product", 2 * len(total) * x.numel(), traffic(total, total, gradient, x), x.element_size())
 
 
+def _expert_product(args: Sequence[Any], result: Any) -> Work:
+    x, order, _, weight, _ = args
+    return Work("product", 2 * order.numel() * weight[0].numel(), traffic(args, result), x.element_size())
+
+
+def _expert_gradient(args: Sequence[Any], result: Any) -> Work:
+    gradient, x, order, _ = args[-4:]
+    flops = 2 * order.numel() * gradient.shape[-1] * x.shape[-1]
+    return Work("product", flops, traffic(args, result), x.element_size())
+
+
 def _normalise(args: Sequence[Any], result: Any) -> Work:
     return Work("normalise", bytes=traffic(args, result))
 
@@ -127,6 +138,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), product(1)),
     **dict.fromkeys(("add_low_weight_gradient_", "add_native_weight_gradient_"), _add_product),
     "native_weight_gradient": lambda args, result: _add_product([result, *args], None),
+    "expert_product": _expert_product,
+    **dict.fromkeys(("expert_weight_gradient", "add_expert_weight_gradient_"), _expert_gradient),
     "cpu_attention": attention(False, key_block=_CPU_KEY_BLOCK),
     "cpu_attention_backward": attention(True, key_block=_CPU_KEY_BLOCK),
     **{f"{kind}_attention": attention(False) for kind in ("flash", "cudnn", "efficient", "blocked")},

@@ -24,7 +24,7 @@ from meshwright.strategies.ir.lowering import Block, Forward
 from meshwright.strategies.ir.mesh import AXES, PIPELINE, Coordinate, Replicate
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import activation, attention
+from meshwright.strategies.kernels import activation, attention, experts
 from meshwright.strategies.partition.codegen import SourceWriter
 from meshwright.strategies.torch_private import aten
 
@@ -161,7 +161,11 @@ def _fetch(builder: LocalBuilder, node: fx.Node) -> fx.Node:
     return builder.call(kernels.fetch_gradient, *args, axes, val=None)
 
 
-_DIFFERENTIABLE: dict[Any, Any] = {aten.linear.default: ops.linear, activation.gelu: kernels.gelu}
+_DIFFERENTIABLE: dict[Any, Any] = {
+    aten.linear.default: ops.linear,
+    activation.gelu: kernels.gelu,
+    experts.expert_product: kernels.expert_product,
+}
 _FOR_AUTOGRAD: dict[Any, Callable[[LocalBuilder, fx.Node], Any]] = {
     aten.detach.default: lambda builder, node: lower_by_autograd(builder, node)[0],
     ops.embedding: _embedding,
@@ -169,6 +173,6 @@ _FOR_AUTOGRAD: dict[Any, Callable[[LocalBuilder, fx.Node], Any]] = {
     ops.cross_entropy: _loss,
     ops.linear_cross_entropy: _loss,
     ops.fetch: _fetch,
-    ops.outgoing_gradient: lambda builder, node: None,
+    **dict.fromkeys((ops.outgoing_gradient, ops.count_choices), lambda builder, node: None),
     ops.custom_backward: lambda builder, node: lower_own_backward(builder, node, _lower),
 }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshwright.strategies.kernels import activation, gradients, loss, shards
+from meshwright.strategies.kernels import activation, experts, gradients, loss, shards
 
 
 class _Gelu(torch.autograd.Function):
@@ -45,6 +45,23 @@ class _Linear(torch.autograd.Function):
 def releasing_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Saves the weight itself, which ZeRO-3 empties until backward. Torch's saves a view, which keeps it gathered."""
     return _Linear.apply(x, weight, bias)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
+        ctx.save_for_backward(x, order, ends, weight)
+        return experts.expert_product(x, order, ends, weight, summed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, order, ends, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        of_x = experts.expert_product(gradient, order, ends, weight.mT, x.dim() == 2) if wanted[0] else None
+        return of_x, None, None, experts.expert_weight_gradient(gradient, x, order, ends) if wanted[3] else None, None
+
+
+def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
+    return _Experts.apply(x, order, ends, weight, summed)
 
 
 def hold_rows(x: Tensor, trained: Tensor) -> Tensor:

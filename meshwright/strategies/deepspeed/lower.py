@@ -65,6 +65,8 @@ def lower_onto_deepspeed(
             raise ConfigError(
                 f"engine=deepspeed trains float32 parameters, but {name} is {value(node).dtype}. Use engine=torch."
             )
+        if not node.meta["trainable"]:
+            raise ConfigError(f"engine=deepspeed trains every parameter, but {name} is frozen. Use engine=torch.")
     for summand in model.objective()[1:]:
         raise ConfigError(f"engine=deepspeed trains the cross entropy alone, without {summand.name}. Use engine=torch.")
     recomputed = {

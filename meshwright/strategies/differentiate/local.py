@@ -37,7 +37,7 @@ class LocalBuilder(Builder):
         self.sources, self.trained = model.sources(), model.trained()
         self.in_backward = backward_nodes(model.graph.nodes)
         self.local: dict[fx.Node, Any] = {}  # of the chunk at hand: placed node -> its local node, or a list of them
-        self.sums: list[tuple[str, fx.Node, Placements]] = []  # each term of a summand, under its name
+        self.sums: list[tuple[str, fx.Node, Placements]] = []  # each term of a summand or a count, under its name
         self._reads: dict[tuple[str, int], fx.Node] = {}
 
     def needs_gradient(self, node: fx.Node | None) -> bool:
@@ -87,7 +87,13 @@ class LocalBuilder(Builder):
                 x = self._scatter(x, axis, target)
             elif isinstance(target, Shard):
                 start = self.start(Placements().on(axis, target), target.dim)
-                x = self.call(shards.take_shard, x, start, target.dim, target.sizes[self.stage.at[axis]])
+                x = self.call(
+                    shards.take_shard,
+                    self._rank_by_rank(x, target),
+                    start,
+                    target.dim,
+                    target.sizes[self.stage.at[axis]],
+                )
             elif isinstance(target, Replicate) and partial:
                 x = self.collective(ops.all_reduce, x, axis)
         return x
@@ -112,10 +118,18 @@ class LocalBuilder(Builder):
         if not shard.is_even:
             x = self.call(shards.pad_shard, x, shard.dim, max(shard.sizes))
         stacked = self.collective(ops.all_gather, x, axis, len(shard.sizes))
-        return self.call(shards.join_shards, stacked, shard.dim, shard.sizes)
+        x = self.call(shards.join_shards, stacked, shard.dim, shard.sizes)
+        sizes = [size for own in zip(*shard.parts, strict=True) for size in own]
+        return self.call(shards.reorder, x, shard.dim, sizes, len(shard.parts)) if shard.parts else x
+
+    def _rank_by_rank(self, x: fx.Node, shard: Shard) -> fx.Node:
+        """Brings together what each rank gets of the parts of a dim."""
+        sizes = [size for part in shard.parts for size in part]
+        return self.call(shards.reorder, x, shard.dim, sizes, len(shard.sizes)) if shard.parts else x
 
     def _scatter(self, x: fx.Node, axis: str, shard: Shard) -> fx.Node:
-        x = self.collective(ops.reduce_scatter, self.call(shards.stack_shards, x, shard.dim, shard.sizes), axis)
+        stacked = self.call(shards.stack_shards, self._rank_by_rank(x, shard), shard.dim, shard.sizes)
+        x = self.collective(ops.reduce_scatter, stacked, axis)
         if not shard.is_even:
             x = self.call(aten.narrow.default, x, shard.dim, 0, shard.sizes[self.stage.at[axis]])
         return x

@@ -10,13 +10,17 @@ from meshwright.strategies.capture.faults import refusal
 from meshwright.strategies.differentiate import fused
 from meshwright.strategies.differentiate.attention import lower_attention
 from meshwright.strategies.differentiate.autograd import NoDerivativeError, call_with_autograd
+from meshwright.strategies.differentiate.experts import lower_count, lower_experts
 from meshwright.strategies.differentiate.linear import lower_joined_linear, lower_linear
 from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms, pair_terms
 from meshwright.strategies.differentiate.objective import lower_cross_entropy, lower_linear_cross_entropy, lower_summand
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, op_name, operands, placements, substituted, value
+from meshwright.strategies.ir.mesh import Partial
 from meshwright.strategies.ir.model_graph import Source
 from meshwright.strategies.kernels import activation, dropout, gradients, shards
+from meshwright.strategies.place.cuts import cut_of
+from meshwright.strategies.place.signatures import reduced_dims
 from meshwright.strategies.torch_private import aten
 
 
@@ -26,18 +30,38 @@ def lower(builder: LocalBuilder, node: fx.Node) -> Lowered:
 
 
 def lower_by_autograd(builder: LocalBuilder, node: fx.Node) -> Lowered:
-    args, kwargs = substituted(node, builder.local.__getitem__)
-    if node.target in (aten.reshape.default, aten.expand.default):
-        args = (args[0], list(builder.local_spec(node).shape))
+    target, args, kwargs = _local_call(builder, node)
     wanted = [builder.needs_gradient(x) for x in operands(node)]
     if not (builder.needs_gradient(node) and any(wanted)):
-        result = builder.call(node.target, *args, **kwargs)
+        result = builder.call(target, *args, **kwargs)
         return builder.unpack(result) if isinstance(value(result), list) else result, None
     try:
-        result, pullback = call_with_autograd(builder, node.target, args, kwargs, wanted)
+        result, pullback = call_with_autograd(builder, target, args, kwargs, wanted)
     except NoDerivativeError as error:
         raise refusal(node, f"{op_name(node.target)} {error}") from error
     return result, lambda seed: pair_terms(operands(node), pullback(seed))
+
+
+def _local_call(builder: LocalBuilder, node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The op on a rank's shards, with the sizes that it names made local."""
+    args, kwargs = substituted(node, builder.local.__getitem__)
+    if node.target in (aten.reshape.default, aten.expand.default):
+        return node.target, (args[0], list(builder.local_spec(node).shape)), kwargs
+    if node.target in (aten.mean.default, aten.mean.dim) and Partial() in placements(node):
+        x = value(operands(node)[0])
+        dims, count = list(reduced_dims(node)), x.numel() // value(node).numel()
+        return shards.share_of_mean, (args[0], dims, value(node).dim() == x.dim(), value(node).dtype, count), {}
+    if (cut := cut_of(node)) and (shard := cut.shard_in(placements(operands(node)[0]))):
+        own = shard.ranges(builder.stage.at.mp)
+        bounds = [
+            [sum(len(each) for each in own if each.stop <= end) for end in (piece.start, piece.stop)]
+            for piece in cut.pieces
+        ]
+        if node.target is aten.slice.Tensor:
+            return node.target, (args[0], cut.dim, *bounds[0]), {}
+        sizes = [stop - start for start, stop in bounds]
+        return aten.split_with_sizes.default, (args[0], sizes, cut.dim - value(args[0]).dim()), {}
+    return node.target, args, kwargs
 
 
 def _reshard(builder: LocalBuilder, node: fx.Node) -> Lowered:
@@ -102,6 +126,8 @@ _RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Lowered]] = {
     **dict.fromkeys((aten.detach.default, ops.outgoing_gradient, ops.custom_backward), _same_value),
     ops.linear: lower_linear,
     ops.joined_linear: lower_joined_linear,
+    ops.experts: lower_experts,
+    ops.count_choices: lower_count,
     ops.rms_norm: fused.lower_rms_norm,
     ops.rotary: fused.lower_rotary,
     ops.gated: fused.lower_gated,

@@ -1,6 +1,6 @@
 """The once-a-step end of a joint graph: gradients summed in buckets and reduced, the norm, and the update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, argu
 from meshwright.strategies.ir.mesh import AXES, WORLD, Partial, Placements, stage_group
 from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, ModelGraph
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
+from meshwright.strategies.kernels import experts
 from meshwright.strategies.kernels import loss as loss_kernels
 from meshwright.strategies.kernels.shards import keep_on_first
 from meshwright.strategies.torch_private import aten
 
 LOSS_SUM = f"sum:{CROSS_ENTROPY.name}"
+EXPERT_METRICS = ("expert_load/{}", "idle_experts/{}")
 LOSS_SCALE_HISTORY = "loss_scale_history"
 
 
@@ -59,7 +61,7 @@ def emit_update(
         rate = builder.call(ops.learning_rate, builder.read("step", None, Role.LR))
         builder.call(ops.write, rate, "lr")
     with builder.at(role=Role.OPTIMIZER):
-        sums = [_own_sum(builder, summand.name) for summand in objective]
+        sums = [builder.call(aten.reshape.default, _own_sum(builder, each.name, 1), []) for each in objective]
         squares = builder.call(ops.square_sum, [], val=SCALAR.empty())
         totals = builder.call(aten.stack.default, [squares, *sums])
         if stage.mesh.size > 1:
@@ -72,6 +74,7 @@ def emit_update(
             share = builder.read(f"per:{divisor}", SCALAR, Role.LR)
             builder.call(ops.write, builder.call(aten.mul.Tensor, total, share), name)
         builder.call(ops.write, norm, "grad_norm")
+        _report_expert_load(builder, model.expert_layers())
         builder.call(ops.update, [], [], rate, norm, loss_scale, val=[])
         if loss_scale is not None:
             history = arguments(loss_scale)[0]
@@ -82,10 +85,22 @@ def emit_update(
     regroup(stage, buckets)
 
 
-def _own_sum(builder: LocalBuilder, name: str) -> fx.Node:
-    """This rank's share of a summand. Ranks that hold copies of it leave it to the first."""
+def _report_expert_load(builder: LocalBuilder, layers: Mapping[str, int]) -> None:
+    if not layers:
+        return
+    counts = builder.call(aten.cat.default, [_own_sum(builder, *layer) for layer in layers.items()])
+    if builder.stage.mesh.size > 1:
+        counts = builder.collective(ops.all_reduce, counts, WORLD)
+    by_layer = builder.unpack(builder.call(aten.split_with_sizes.default, counts, list(layers.values())))
+    for name, own in zip(layers, by_layer, strict=True):
+        for metric, figure in zip(EXPERT_METRICS, builder.unpack(builder.call(experts.load, own)), strict=True):
+            builder.call(ops.write, figure, metric.format(name))
+
+
+def _own_sum(builder: LocalBuilder, name: str, size: int) -> fx.Node:
+    """This rank's share of a sum over the step. Ranks that hold copies of it leave it to the first."""
     with builder.before(next(iter(builder.graph.nodes))):
-        buffer = builder.read(f"sum:{name}", TensorSpec((1,), torch.float64), Role.SETUP)
+        buffer = builder.read(f"sum:{name}", TensorSpec((size,), torch.float64), Role.SETUP)
     contributions = []
     for _, term, placed in (each for each in builder.sums if each[0] == name):
         with builder.after(term):
@@ -93,7 +108,7 @@ def _own_sum(builder: LocalBuilder, name: str) -> fx.Node:
                 if not isinstance(placed[axis], Partial):
                     term = builder.call(keep_on_first, term, builder.coordinates[axis])
             contributions.append(builder.call(ops.contribute, buffer, term, 0))
-    return builder.call(aten.reshape.default, builder.call(ops.collect, buffer, contributions), [])
+    return builder.call(ops.collect, buffer, contributions)
 
 
 def only_node(stage: StageGraph, op: Any) -> fx.Node:

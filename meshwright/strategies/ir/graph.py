@@ -19,7 +19,7 @@ from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
-from meshwright.strategies.torch_private import OpOverload
+from meshwright.strategies.torch_private import OpOverload, named_arguments
 
 META = torch.device("meta")
 _INFER = object()
@@ -78,6 +78,11 @@ def operands(node: fx.Node) -> list[fx.Node]:
 def arguments(node: fx.Node) -> tuple[Any, ...]:
     """`node.args`, for code that knows the op's signature."""
     return node.args
+
+
+def named(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included. Any other op has none."""
+    return named_arguments(node.target, node.args, node.kwargs) if isinstance(node.target, OpOverload) else {}
 
 
 def substituted(node: fx.Node, substitute: Callable[[fx.Node], Any]) -> tuple[Any, Any]:

@@ -1,9 +1,12 @@
 """The device mesh, and how a tensor lies on it. A mesh has axes; a tensor has dims."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from torch import Tensor
 
 from meshwright.conf.layout import ParallelConfig
 
@@ -141,10 +144,18 @@ class Partial:
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank i of the axis holds `sizes[i]` consecutive entries of `dim`."""
+    """Rank i of the axis holds `sizes[i]` consecutive entries of `dim`.
+
+    A dim that is made of several `parts`, as a fused weight is, has each of them split in that way.
+    """
 
     dim: int
     sizes: tuple[int, ...]
+    parts: tuple[tuple[int, ...], ...] = ()  # each one's sizes, if there are several
+
+    @classmethod
+    def of_parts(cls, dim: int, parts: Sequence[Sequence[int]]) -> "Shard":
+        return cls(dim, tuple(map(sum, zip(*parts, strict=True))), tuple(map(tuple, parts)) if len(parts) > 1 else ())
 
     @classmethod
     def balanced(cls, dim: int, length: int, ranks: int, unit: int = 1) -> "Shard":
@@ -155,14 +166,38 @@ class Shard:
     def is_even(self) -> bool:
         return len(set(self.sizes)) == 1
 
-    def start(self, index: int) -> int:
-        return sum(self.sizes[:index])
+    @property
+    def each_part(self) -> tuple[tuple[int, ...], ...]:
+        return self.parts or (self.sizes,)
+
+    def ranges(self, index: int) -> list[range]:
+        """The entries that a rank holds, part by part."""
+        found, start = [], 0
+        for sizes in self.each_part:
+            found.append(range(start + sum(sizes[:index]), start + sum(sizes[: index + 1])))
+            start += sum(sizes)
+        return found
+
+    def scaled(self, dim: int, times: int, over: int) -> "Shard | None":
+        """The same split of another dim, which has `times` entries for every `over` of this one, if it cuts none."""
+        if any(size * times % over for sizes in self.each_part for size in sizes):
+            return None
+        return Shard.of_parts(dim, [[size * times // over for size in sizes] for sizes in self.each_part])
+
+    def within(self, piece: range) -> "Shard | None":
+        """The split of a range of the dim, if that is made of whole parts and leaves each rank something."""
+        starts = list(itertools.accumulate(map(sum, self.each_part), initial=0))
+        if not piece or piece.start not in starts or piece.stop not in starts:
+            return None
+        shard = Shard.of_parts(self.dim, self.each_part[starts.index(piece.start) : starts.index(piece.stop)])
+        return shard if all(shard.sizes) else None
 
     def __str__(self) -> str:
         sizes = f"{len(self.sizes)} x {self.sizes[0]}" if self.is_even else " + ".join(map(str, self.sizes))
-        return f"Shard(dim {self.dim}: {sizes})"
+        return f"Shard(dim {self.dim}: {sizes}{f', in {len(self.parts)} parts' if self.parts else ''})"
 
 
+Region = tuple[slice, ...]
 Placement = Replicate | Partial | Shard
 
 
@@ -178,19 +213,32 @@ class Placements(ByAxis[Placement]):
         for shard in self.shards().values():
             if lengths.get(shard.dim) != sum(shard.sizes):
                 return False
-            lengths[shard.dim] = shard.sizes[0] if shard.is_even else None
+            lengths[shard.dim] = shard.sizes[0] if shard.is_even and not shard.parts else None
         return True
 
-    def region(self, shape: Sequence[int], at: Coordinate) -> tuple[slice, ...]:
-        """The part of a global tensor that the rank at a coordinate holds."""
-        region = [slice(0, length) for length in shape]
+    def blocks(self, shape: Sequence[int], at: Coordinate) -> Iterator[tuple[Region, Region]]:
+        """Each block of a global tensor that the rank at a coordinate holds, and where it lies in the local tensor."""
+        held = [[range(length)] for length in shape]
         for axis, shard in self.shards().items():
-            start = region[shard.dim].start + shard.start(at[axis])
-            region[shard.dim] = slice(start, start + shard.sizes[at[axis]])
-        return tuple(region)
+            (outer,) = held[shard.dim]
+            held[shard.dim] = [outer[each.start : each.stop] for each in shard.ranges(at[axis]) if each]
+        starts = (itertools.accumulate(map(len, ranges), initial=0) for ranges in held)
+        for block in itertools.product(*map(zip, held, starts)):
+            yield (
+                tuple(slice(each.start, each.stop) for each, _ in block),
+                tuple(slice(start, start + len(each)) for each, start in block),
+            )
+
+    def take(self, whole: Tensor, at: Coordinate) -> Tensor:
+        """A copy of what the rank at a coordinate holds of a global tensor."""
+        local = whole.new_empty(self.local_shape(whole.shape, at))
+        for there, here in self.blocks(whole.shape, at):
+            local[here] = whole[there]
+        return local
 
     def local_shape(self, shape: Sequence[int], at: Coordinate) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.region(shape, at))
+        sizes = {shard.dim: shard.sizes[at[axis]] for axis, shard in self.shards().items()}
+        return tuple(sizes.get(dim, length) for dim, length in enumerate(shape))
 
     def __str__(self) -> str:
         return ", ".join(f"{axis}: {placement}" for axis, placement in self.shown().items() if axis != PIPELINE)

@@ -51,6 +51,7 @@ class ModelGraph:
     mesh: Mesh = field(default_factory=Mesh)
     replicated_ops: dict[str, str] = field(default_factory=dict)  # module -> an op there that gathers its inputs
     notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
+    needs_targets: bool = False  # its forward gives all the logits only if it is passed `targets`
 
     def inputs(self, kind: str) -> dict[str, fx.Node]:
         return {node.meta[kind]: node for node in self.graph.find_nodes(op="placeholder") if kind in node.meta}
@@ -63,6 +64,11 @@ class ModelGraph:
         """The named sums that a step logs and minimises. The cross entropy comes first."""
         others = self.graph.find_nodes(op="call_function", target=ops.add_to_objective)
         return list(dict.fromkeys([CROSS_ENTROPY, *map(summand_of, others)]))
+
+    def expert_layers(self) -> dict[str, int]:
+        """The name under which each mixture's choices are counted, and how many experts it has."""
+        counts = self.graph.find_nodes(op="call_function", target=ops.count_choices)
+        return {arguments(node)[2]: arguments(node)[1] for node in counts}
 
     def sources(self) -> dict[fx.Node, Source]:
         found: dict[fx.Node, Source] = {}

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from meshwright.strategies.kernels import experts as expert_kernels
 from meshwright.strategies.kernels import gated as gated_kernels
 from meshwright.strategies.kernels import rotary as rotary_kernels
 from meshwright.strategies.kernels.attention import additive_mask, explicit_attention
@@ -35,6 +36,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Several linear layers on one input, as one product. `biases` may be empty."""
     return tuple(F.linear(x, weight, biases[index] if biases else None) for index, weight in enumerate(weights))
+
+
+def experts(x: Tensor, choices: Tensor, weight: Tensor, summed: bool) -> Tensor:
+    """A linear layer of each expert that a token chose. `choices` is (tokens, k), and `weight` (experts, out, in).
+
+    `x` has a row for each token, or one for each of its choices. So has the result, unless a token's are `summed`.
+    """
+    return expert_kernels.expert_product(x, *expert_kernels.route(choices, len(weight)), weight, summed)
+
+
+def count_choices(choices: Tensor, experts: int, name: str) -> Tensor:
+    """Adds how often each expert was chosen to the step's count under this name."""
+    return expert_kernels.count(choices, experts)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -202,7 +216,7 @@ def update(
 
 COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter})
 STATE_OPS = frozenset({learning_rate, own_shard, square_sum, update})
-EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, update, add_to_objective})
+EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, update, add_to_objective, count_choices})
 GRADIENT_MARKS: frozenset[Any] = frozenset({incoming_gradient, outgoing_gradient, custom_backward})
 LOSSES = frozenset({cross_entropy, linear_cross_entropy, add_to_objective})
 adamw = update  # for passes that name it so

@@ -38,6 +38,17 @@ def join_shards(stacked: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return torch.cat([stacked[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
 
 
+def reorder(x: Tensor, dim: int, sizes: Sequence[int], run: int) -> Tensor:
+    """Cuts a dim into pieces, and deals them out: those that come first in each `run`, then the second ones."""
+    pieces = x.split(list(sizes), dim)
+    return torch.cat([piece for first in range(run) for piece in pieces[first::run]], dim)
+
+
+def share_of_mean(x: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype, count: int) -> Tensor:
+    """A shard's term of the mean over `count` entries."""
+    return x.sum(list(dims), keepdim, dtype=dtype) / count
+
+
 def local_ids(ids: Tensor, start: Tensor | int, rows: int) -> tuple[Tensor, Tensor]:
     """Ids as rows of a shard, and which of them lie inside it. Those outside become a harmless row."""
     ids = ids - start

@@ -10,7 +10,7 @@ from torch import fx
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import gradients, loss, shards
+from meshwright.strategies.kernels import experts, gradients, loss, shards
 from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
@@ -20,6 +20,7 @@ from meshwright.strategies.torch_private import aten
 _ADDS_ITSELF: dict[Any, Any] = {
     gradients.weight_gradient: gradients.add_weight_gradient_,
     product.native_weight_gradient: product.add_native_weight_gradient_,
+    experts.expert_weight_gradient: experts.add_expert_weight_gradient_,
     gradients.embedding_gradient: gradients.add_embedding_gradient_,
 }
 _OVERWRITES_FIRST: dict[Any, Any] = {
@@ -33,7 +34,7 @@ _FRESH = {
     *(aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.add_.Tensor, aten.stack.default),
     *(aten.native_layer_norm_backward.default, aten.zero_.default, shards.zero_rows, ops.collect, ops.wait),
     *(loss.local_softmax, loss.local_softmax_, ops.update, wide_linear, native_rms_norm_backward),
-    *(product.native_linear, product.native_matmul),
+    *(experts.expert_product, product.native_linear, product.native_matmul),
 }
 
 

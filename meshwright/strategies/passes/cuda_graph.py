@@ -7,8 +7,9 @@ import torch
 from meshwright.conf.errors import ConfigError
 from meshwright.strategies.differentiate.update import only_node
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, TensorSpec, host_values, op_name, prune
+from meshwright.strategies.ir.graph import Builder, TensorSpec, arguments, host_values, op_name, prune, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
+from meshwright.strategies.kernels import experts
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 
 
@@ -28,6 +29,14 @@ class CudaGraph(PassBase):
         return None
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
+        for node in target.graph.find_nodes(op="call_function", target=experts.expert_product):
+            if not (
+                experts.is_grouped(value(arguments(node)[3])) and target.gpu and int(target.gpu.capability) in (9, 10)
+            ):
+                raise ConfigError(
+                    f"passes.cuda_graph cannot run: the host must read the routing of {site(node).module}, except in "
+                    "bf16 on a GPU of capability 9 or 10, with widths that divide by 8. Disable the pass."
+                )
         builder, rate = Builder(target.graph), only_node(target, ops.learning_rate)
         with builder.before(rate):
             on_device = builder.call(ops.read, "rate", val=TensorSpec((), torch.float64).empty())

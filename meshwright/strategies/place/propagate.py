@@ -7,10 +7,22 @@ from typing import NamedTuple
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, op_name, operands, placements, shape_of, site, substituted, value
-from meshwright.strategies.ir.mesh import AXES, Partial, Placement, Placements, Replicate, Shard
+from meshwright.strategies.ir.graph import (
+    Builder,
+    arguments,
+    op_name,
+    operands,
+    placements,
+    shape_of,
+    site,
+    substituted,
+    value,
+)
+from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placement, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
+from meshwright.strategies.place.cuts import cut_of, piece_placements, reshaped
 from meshwright.strategies.place.signatures import Dims, Signature, signature_of
+from meshwright.strategies.torch_private import aten
 
 _WEIGHTS_STAY = 10**9  # moving an activation is always cheaper than undoing a rule
 
@@ -40,7 +52,10 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
 
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         inputs = operands(node)
-        if node.target in (operator.getitem, ops.fetch, *ops.GRADIENT_MARKS):
+        if node.target is operator.getitem:
+            node.meta["placements"] = piece_placements(inputs[0], arguments(node)[1], placements(inputs[0]))
+            continue
+        if node.target in (ops.fetch, *ops.GRADIENT_MARKS):
             node.meta["placements"] = placements(inputs[0])
             continue
         signature = signature_of(node)
@@ -50,7 +65,7 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
         with builder.before(node):
             _set_operands(node, list(map(reshard, inputs, wanted)))
         node.meta["placements"] = result
-        if node.target not in ops.LOSSES and Partial() in result:
+        if node.target not in ops.LOSSES and node.users and Partial() in result:
             for axis in (axis for axis in AXES if isinstance(result[axis], Partial)):
                 scattered = result.on(axis, reduce_to(node) if axis == "mp" else Replicate())
                 result = scattered if scattered.fit(shape_of(node)) else result.on(axis, Replicate())
@@ -68,7 +83,9 @@ def _cheapest(
     inputs = operands(node)
     placed = [Placements()] * (len(inputs) + 1)
     for axis in axes:
-        for choice in sorted(_choices(signature, inputs, axis), key=lambda each: _cost(each, inputs, axis, sources)):
+        choices = [*_keeping_a_split(signature, inputs, axis), *(_keeping_parts(node, placed) if axis == "mp" else ())]
+        choices.append(AxisChoice((Replicate(),) * len(inputs), Replicate()))
+        for choice in sorted(choices, key=lambda each: _cost(each, inputs, axis, sources)):
             tried = [each.on(axis, new) for each, new in zip(placed, (*choice.inputs, choice.output), strict=True)]
             if all(not each.shards() or each.fit(shape_of(x)) for each, x in zip(tried, (*inputs, node), strict=True)):
                 placed = tried
@@ -81,30 +98,42 @@ def _set_operands(node: fx.Node, inputs: Sequence[fx.Node]) -> None:
     node.args, node.kwargs = substituted(node, lambda _: next(remaining))
 
 
-def _choices(signature: Signature | None, inputs: Sequence[fx.Node], axis: str) -> Iterator[AxisChoice]:
-    """Keeping each input's split, where the op allows that, and lastly running replicated."""
+def _keeping_a_split(signature: Signature | None, inputs: Sequence[fx.Node], axis: str) -> Iterator[AxisChoice]:
+    """Each input's, where the op allows that."""
     for x, dims in zip(inputs, signature.inputs if signature else (), strict=False):
         shard = placements(x)[axis]
-        dim = dims[shard.dim] if isinstance(shard, Shard) else None
-        if signature is None or dim is None or not isinstance(shard, Shard):
+        if signature is None or not isinstance(shard, Shard) or (dim := dims[shard.dim]) is None:
             continue
-        if any(size % dim.unit for size in shard.sizes):
+        if (steps := shard.scaled(0, 1, dim.unit)) is None or (shard.parts and signature.in_one_range):
             continue
-        steps = tuple(size // dim.unit for size in shard.sizes)
         wanted = [_split(other, dim.label, steps) for other in signature.inputs]
         output = _split(signature.output, dim.label, steps)
         if isinstance(output, Replicate) and dim.label != signature.combines:
             output = Partial()
             wanted = [Partial() if index == signature.added_once else want for index, want in enumerate(wanted)]
         yield AxisChoice(tuple(wanted), output)
-    yield AxisChoice((Replicate(),) * len(inputs), Replicate())
 
 
-def _split(dims: Dims, label: int | str, steps: Sequence[int]) -> Placement:
-    for index, dim in enumerate(dims):
-        if dim is not None and dim.label == label:
-            return Shard(index, tuple(step * dim.unit for step in steps))
-    return Replicate()
+def _keeping_parts(node: fx.Node, earlier: Sequence[Placements]) -> Iterator[AxisChoice]:
+    """What no signature can say. `earlier` has the input's and the result's placements on the axes before mp."""
+    x = next(iter(operands(node)), None)
+    if x is None or not isinstance(shard := placements(x).mp, Shard):
+        return
+    if node.target is aten.reshape.default:
+        before, after = (
+            placed.local_shape(shape_of(y), Coordinate()) for placed, y in zip(earlier, (x, node), strict=True)
+        )
+        if before[shard.dim] == sum(shard.sizes):
+            yield from (AxisChoice((shard,), result) for result in reshaped(shard, before, after))
+    elif (cut := cut_of(node)) and cut.dim == shard.dim:
+        first, *others = (shard.within(piece) for piece in cut.pieces)
+        if first and all(others):
+            yield AxisChoice((shard,), first)
+
+
+def _split(dims: Dims, label: int | str, steps: Shard) -> Placement:
+    found = (steps.scaled(index, dim.unit, 1) for index, dim in enumerate(dims) if dim and dim.label == label)
+    return next(found, None) or Replicate()
 
 
 def _cost(choice: AxisChoice, inputs: Sequence[fx.Node], axis: str, sources: dict[fx.Node, Source]) -> int:

@@ -35,18 +35,22 @@ def place_inputs(model: ModelGraph, module: nn.Module, rules: Sequence[ShardRule
 
 def _shard(name: str, shape: Sequence[int], rule: ShardRule, module: nn.Module, ranks: int) -> Shard:
     unit = math.prod(part if isinstance(part, int) else _attribute(module, name, part, rule) for part in rule.unit)
-    if rule.dim >= len(shape) or shape[rule.dim] % unit:
+    length = shape[rule.dim] if rule.dim < len(shape) else 0
+    parts = [(part.size, part.unit * unit) for part in rule.parts] or [(length, unit)]
+    if not length or sum(size for size, _ in parts) != length or any(size % each for size, each in parts):
+        how = ", ".join(f"{size} entries in units of {each}" for size, each in parts) if rule.parts else ""
         raise ConfigError(
-            f"rules.mp splits {name} on dim {rule.dim} in units of {unit}, but its shape is {tuple(shape)}. "
-            f"Correct the rule for '{rule.pattern}'."
+            f"rules.mp splits {name} on dim {rule.dim} {f'as {how}' if how else f'in units of {unit}'}, but its shape "
+            f"is {tuple(shape)}. Correct the rule for '{rule.pattern}'."
         )
-    if (units := shape[rule.dim] // unit) < ranks:
+    if (units := max(size // each for size, each in parts)) < ranks:
         what = f"units of {' x '.join(map(str, rule.unit))} (heads)" if rule.unit else "entries"
+        what = "units of a part" if rule.parts else what
         raise ConfigError(
             f"parallel.mp={ranks} is more than the {units} {what} that {name} has on dim {rule.dim}. "
             f"Set parallel.mp to {units} or less."
         )
-    return Shard.balanced(rule.dim, shape[rule.dim], ranks, unit)
+    return Shard.of_parts(rule.dim, [Shard.balanced(rule.dim, size, ranks, each).sizes for size, each in parts])
 
 
 def _attribute(module: nn.Module, parameter: str, attribute: str, rule: ShardRule) -> int:

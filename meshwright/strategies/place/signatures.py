@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import arguments, operands, shape_of
-from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
+from meshwright.strategies.ir.graph import arguments, named, operands, shape_of, value
+from meshwright.strategies.torch_private import OpOverload, aten
 
 
 class Dim(NamedTuple):
@@ -29,6 +29,7 @@ class Signature:
     output: Dims
     added_once: int | None = None  # an input that only one rank may add to a partial sum
     combines: str | None = None
+    in_one_range: bool = False  # it counts entries from where its shard starts, so a dim in parts will not do
 
 
 def signature_of(node: fx.Node) -> Signature | None:
@@ -38,11 +39,6 @@ def signature_of(node: fx.Node) -> Signature | None:
     else:
         rule = _SIGNATURES.get(target)
     return None if rule is None else rule(node)
-
-
-def _named(node: fx.Node) -> dict[str, Any]:
-    assert isinstance(node.target, OpOverload)
-    return named_arguments(node.target, node.args, node.kwargs)
 
 
 def _free(rank: int, whole: Sequence[int] = ()) -> list[Dim | None]:
@@ -61,37 +57,83 @@ def _pointwise(node: fx.Node) -> Signature:
 
 def _along(node: fx.Node) -> Signature:
     """An op that works along one dim, and treats the others alike."""
-    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [named(node)["dim"]])
     return Signature([dims] * len(operands(node)), dims)
 
 
+def _indexed_along(node: fx.Node) -> Signature:
+    """An index may be smaller than its tensor in any dim."""
+    shapes = [shape_of(x) for x in (node, *operands(node))]
+    uneven = [dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    dims = _free(len(shapes[0]), [named(node)["dim"], *uneven])
+    return Signature([dims[: len(shape)] for shape in shapes[1:]], dims)
+
+
+def _on_last(count: Callable[[fx.Node], int]) -> Callable[[fx.Node], Signature]:
+    def rule(node: fx.Node) -> Signature:
+        dims = _free(len(shape_of(node)), range(-count(node), 0))
+        return Signature([dims], dims)
+
+    return rule
+
+
 def _slice(node: fx.Node) -> Signature:
-    named, shape = _named(node), shape_of(node)
-    takes_all = shape_of(named["self"]) == shape and not named["start"]
-    return _pointwise(node) if takes_all else _along(node)
+    """One that takes an entry of every run of `step` treats the runs alike."""
+    given, dims = named(node), _free(len(shape_of(node)))
+    dim, step = given["dim"] % len(dims), given["step"]
+    length = shape_of(given["self"])[dim]
+    to_the_end = given["end"] is None or given["end"] >= length
+    if length % step or not to_the_end or not 0 <= (given["start"] or 0) < step:
+        return _along(node)
+    return Signature([[*dims[:dim], Dim(dim, step), *dims[dim + 1 :]]], dims)
+
+
+def _repeat_interleave(node: fx.Node) -> Signature | None:
+    return _along(node) if len(operands(node)) == 1 and named(node).get("dim") is not None else None
+
+
+def _one_hot(node: fx.Node) -> Signature:
+    dims = _free(len(shape_of(node)), [-1])
+    return Signature([dims[:-1]], dims)
+
+
+def _index(node: fx.Node) -> Signature | None:
+    """With one tensor of indices, whose dims take the place of the indexed one."""
+    _, index, *others = operands(node)
+    if others or value(index).dtype == torch.bool:
+        return None
+    dims, first = _free(len(shape_of(node))), arguments(node)[1].index(index)
+    last = first + len(shape_of(index))
+    return Signature([[*dims[:first], None, *dims[last:]], dims[first:last]], dims)
+
+
+def _per_sample(node: fx.Node) -> Signature | None:
+    x, *weights = operands(node)
+    dims = _free(len(shape_of(x)), range(1, len(shape_of(x))))
+    return Signature([dims, *([None] * len(shape_of(each)) for each in weights)], dims) if len(dims) == 3 else None
 
 
 def _select(node: fx.Node) -> Signature:
-    dim = _named(node)["dim"]
+    dim = named(node)["dim"]
     dims = _free(len(shape_of(node)) + 1, [dim])
     return Signature([dims], [entry for entry in dims if entry is not None])
 
 
 def _stack(node: fx.Node) -> Signature:
-    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [named(node)["dim"]])
     return Signature([[entry for entry in dims if entry is not None]] * len(operands(node)), dims)
 
 
 def _select_scatter(node: fx.Node) -> Signature:
-    dims = _free(len(shape_of(node)), [_named(node)["dim"]])
+    dims = _free(len(shape_of(node)), [named(node)["dim"]])
     return Signature([dims, [entry for entry in dims if entry is not None]], dims)
 
 
 def _permute(node: fx.Node) -> Signature:
-    named, dims = _named(node), _free(len(shape_of(node)))
-    order = list(named.get("dims", range(len(dims))))
-    if "dims" not in named:
-        first, second = named.get("dim0", 0), named.get("dim1", -1)
+    given, dims = named(node), _free(len(shape_of(node)))
+    order = list(given.get("dims", range(len(dims))))
+    if "dims" not in given:
+        first, second = given.get("dim0", 0), given.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
     return Signature([dims], [dims[dim] for dim in order])
 
@@ -115,18 +157,24 @@ def _starts(shape: Sequence[int]) -> Iterator[tuple[int, int]]:
     return ((math.prod(shape[:dim]), dim) for dim, size in enumerate(shape) if size > 1)
 
 
+def reduced_dims(node: fx.Node) -> Sequence[int]:
+    dims = named(node).get("dim")
+    return [dims] if isinstance(dims, int) else dims or range(len(shape_of(operands(node)[0])))
+
+
 def _reduction(node: fx.Node) -> Signature:
-    named, rank = _named(node), len(shape_of(operands(node)[0]))
-    reduced = named.get("dim") or range(rank)
-    kept = _free(rank, reduced)
-    is_sum = node.target in (aten.sum.default, aten.sum.dim_IntList)
-    output = kept if named.get("keepdim") else [dim for dim in kept if dim is not None]
-    return Signature([_free(rank) if is_sum else kept], output)
+    if len(operands(node)) > 1:  # as in max(x, y)
+        return _pointwise(node)
+    rank = len(shape_of(operands(node)[0]))
+    kept = _free(rank, reduced_dims(node))
+    adds_up = node.target in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+    output = kept if named(node).get("keepdim") else [dim for dim in kept if dim is not None]
+    return Signature([_free(rank) if adds_up else kept], output)
 
 
 def _norm(node: fx.Node) -> Signature:
     x, *affine = operands(node)
-    dims = _free(len(shape_of(x)), range(-len(_named(node)["normalized_shape"]), 0))
+    dims = _free(len(shape_of(x)), range(-len(named(node)["normalized_shape"]), 0))
     return Signature([dims, *([None] * len(shape_of(weight)) for weight in affine)], dims)
 
 
@@ -134,6 +182,12 @@ def _linear(node: fx.Node) -> Signature:
     rows, inner, outer = _free(len(shape_of(node)) - 1), Dim("in"), Dim("out")
     inputs: list[Dims] = [[*rows, inner], [outer, inner], [outer]]
     return Signature(inputs[: len(operands(node))], [*rows, outer], added_once=2)
+
+
+def _experts(node: fx.Node) -> Signature:
+    tokens, inner, outer = Dim(0), Dim("in"), Dim("out")
+    x, result = ([tokens, *[None] * (len(shape_of(each)) - 2)] for each in (operands(node)[0], node))
+    return Signature([[*x, inner], [tokens, None], [None, outer, inner]], [*result, outer])
 
 
 def _matmul(node: fx.Node) -> Signature | None:
@@ -153,7 +207,7 @@ def _add_matmul(node: fx.Node) -> Signature:
 
 def _embedding(node: fx.Node) -> Signature:
     ids = _free(len(shape_of(node)) - 1)
-    return Signature([[Dim("vocabulary"), Dim("width")], ids], [*ids, Dim("width")])
+    return Signature([[Dim("vocabulary"), Dim("width")], ids], [*ids, Dim("width")], in_one_range=True)
 
 
 def _attention(node: fx.Node) -> Signature:
@@ -166,16 +220,19 @@ def _attention(node: fx.Node) -> Signature:
     if mask is not None:
         batch, head = (_broadcast(shape_of(mask), shape) if len(shape_of(mask)) == 4 else [None, None])[:2]
         inputs.append([batch, head and heads, None, None][: len(shape_of(mask))])
-    return Signature([*inputs, *[[heads]] * ("sinks" in node.kwargs)], queries)
+    return Signature([*inputs, *[[heads]] * ("sinks" in node.kwargs)], queries, in_one_range=bool(arguments(node)[6]))
 
 
 def _cross_entropy(node: fx.Node) -> Signature:
     rows = _free(len(shape_of(operands(node)[1])))
-    return Signature([[*rows, Dim("vocabulary")], rows], [], combines="vocabulary")
+    return Signature([[*rows, Dim("vocabulary")], rows], [], combines="vocabulary", in_one_range=True)
 
 
 _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     ops.linear: _linear,
+    ops.experts: _experts,
+    ops.count_choices: lambda node: Signature([[Dim(0), None]], [None]),
+    ops.dropout: lambda node: replace(_pointwise(node), in_one_range=True),
     ops.embedding: _embedding,
     ops.attention: _attention,
     ops.cross_entropy: _cross_entropy,
@@ -183,16 +240,24 @@ _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     aten.reshape: _reshape,
     aten.slice: _slice,
     aten.baddbmm: _add_matmul,
-    aten.select: _select,
+    aten.index: _index,
+    aten.one_hot: _one_hot,
+    aten.conv1d: _per_sample,
+    aten.repeat_interleave: _repeat_interleave,
+    aten.pad: _on_last(lambda node: len(named(node)["pad"]) // 2),
+    **dict.fromkeys((aten.tril, aten.triu), _on_last(lambda node: 2)),
+    **dict.fromkeys((aten.select, aten.unbind), _select),
     aten.select_scatter: _select_scatter,
     aten.stack: _stack,
     **dict.fromkeys((aten.complex, aten.real, aten.imag), _pointwise),
-    **dict.fromkeys((ops.dropout, ops.cast, aten.expand, aten.detach, aten.masked_fill, aten.where), _pointwise),
+    **dict.fromkeys((ops.cast, aten.expand, aten.detach, aten.masked_fill, aten.where), _pointwise),
     **dict.fromkeys((aten.gelu, aten.silu, aten.rsub, aten.type_as, aten.zeros_like, aten.ones_like), _pointwise),
     **dict.fromkeys((aten.cat, aten.softmax, aten.log_softmax, aten.cumsum, aten.slice_scatter), _along),
-    **dict.fromkeys((aten.split, aten.split_with_sizes, aten.chunk), _along),
+    **dict.fromkeys((aten.split, aten.split_with_sizes, aten.chunk, aten.topk, aten.sort), _along),
+    **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_add), _indexed_along),
     **dict.fromkeys((aten.transpose, aten.permute, aten.t), _permute),
-    **dict.fromkeys((aten.sum, aten.mean, aten.amax), _reduction),
+    **dict.fromkeys((aten.sum, aten.mean, aten.amax, aten.max, aten.argmax, aten.logsumexp), _reduction),
+    **dict.fromkeys((aten.var, aten.linalg_vector_norm), _reduction),
     **dict.fromkeys((aten.layer_norm, aten.rms_norm), _norm),
     **dict.fromkeys((aten.matmul, aten.mm, aten.bmm), _matmul),
 }

@@ -20,7 +20,7 @@ _TOKEN_SOURCES = ("data.path", "data.tokenizer", "data.text_field", "data.prompt
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    values, sections = config.model_dump(mode="json"), ("data", "train", "optim")
+    values, sections = config.model_dump(mode="json"), ("data", "train", "optim", "loss")
     return {f"{section}.{key}": value for section in sections for key, value in values[section].items()}
 
 
@@ -58,7 +58,7 @@ def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) 
 
 def allowed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Those that make the rest of the run differ from an unbroken one."""
-    watched = ("optim.", "train.steps", "model.dropout", "model.attention_dropout")
+    watched = ("optim.", "loss.", "train.steps", "model.dropout", "model.attention_dropout")
     return [text for key, text in _changes(checkpoint, config).items() if key.startswith(watched)]
 
 
@@ -66,7 +66,7 @@ def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
     then, now = _model_settings(checkpoint.manifest.model), _model_settings(config.model)
     if "model_type" not in config.model.args:  # only a config of transformers gains and loses keys between releases
         then, now = dict.fromkeys(now) | then, dict.fromkeys(then) | now
-    saved = {"optim.name": "adamw"} | checkpoint.manifest.settings | then
+    saved = {"optim.name": "adamw", "loss.balance": 0.0} | checkpoint.manifest.settings | then
     return {
         key: f"{key} is {_spelled(value)} and was {_spelled(saved[key])}"
         for key, value in (now | settings_of(config)).items()

@@ -26,13 +26,23 @@ class Box(NamedTuple):
 def slot_boxes(prefix: str, slot: Slot, at: Coordinate, flat: Tensor, held: range, wanted: range) -> Iterator[Box]:
     """Views of the slot's elements within `wanted`. `flat` is the bucket's elements in `held`."""
     parameter = slot.parameter
-    corner = [part.start for part in parameter.placements.region(parameter.shape, at)]
+    blocks = list(parameter.placements.blocks(parameter.shape, at))
     start, stop = max(slot.offset, wanted.start), min(slot.end, wanted.stop)
     position = start - held.start
     for offsets, sizes in cover(slot.shape, start - slot.offset, stop - slot.offset):
         values = flat[position : position + math.prod(sizes)].view(sizes)
         position += values.numel()
-        yield Box(prefix + parameter.name, parameter.shape, tuple(map(sum, zip(corner, offsets, strict=True))), values)
+        for there, here in blocks:
+            inside = [
+                slice(max(part.start - first, 0), max(part.stop - first, 0))
+                for part, first in zip(here, offsets, strict=True)
+            ]
+            if (overlap := values[tuple(inside)]).numel():
+                corner = (
+                    far.start + max(first - near.start, 0)
+                    for far, near, first in zip(there, here, offsets, strict=True)
+                )
+                yield Box(prefix + parameter.name, parameter.shape, tuple(corner), overlap)
 
 
 def cover(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Index, Index]]:

@@ -23,7 +23,7 @@ from meshwright.trainer.report.status import Status, reporting
 from meshwright.trainer.report.training_log import TrainingLog
 from meshwright.trainer.run.folder import RunFolder, read_metrics
 
-_MATHS = ("model", "data", "train", "optim")
+_MATHS = ("model", "data", "train", "optim", "loss")
 # Stored runs have no reference to measure rounding noise on. These are about one unit in bf16's last place, and ten.
 _STORED_16_BIT = Tolerance(loss=1e-2, grad_norm=1e-1)
 

@@ -61,7 +61,7 @@ def _in_order_of_making(plan: Plan) -> Iterator[str]:
     """Weights, activations, then gradients from the loss down. Fetching the logits' gradient would undo a fusion."""
     yield from plan.parameters
     yield from plan.modules
-    waiting = list(plan.parameters)[::-1]
+    waiting = [name for name, parameter in reversed(list(plan.parameters.items())) if parameter.trainable]
     for module in reversed(plan.modules[:-1]):
         yield GRADIENT_PREFIX + module
         own = [name for name in waiting if name.rpartition(".")[0] == module]

@@ -11,7 +11,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import IGNORED
+from meshwright.trainer.comparison.balance import Routing
 from meshwright.trainer.comparison.seeded_dropout import SeededDropout
 from meshwright.trainer.data.dataset import Batch
 from meshwright.trainer.job.job import Job
@@ -41,6 +42,8 @@ class Reference:
             for name, weight in skeleton.named_parameters()
         }
         self.model = copy.deepcopy(skeleton, filled).to(self.device)
+        for module in (module for module in self.model.modules() if hasattr(module, "set_experts_implementation")):
+            cast(Any, module).set_experts_implementation("eager")
         self._trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         optimizer, groups = optimizer_for(job.config.optim), defaultdict[int, list[Tensor]](list)
         for name, weight in self._trainable.items():
@@ -82,9 +85,16 @@ class Reference:
         config, batch = self.job.config, self.job.data.training_batch(step)
         self.model.train()
         self.model.zero_grad()
-        with SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)):
-            loss = self._summed_loss(batch) / batch.counts()["targets"]
-        (loss * self.loss_scale).backward()
+        routing, others = Routing(), dict[str, Tensor]()
+        with (
+            SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)),
+            routing.watching(self.model) if config.loss.balance else contextlib.nullcontext(),
+        ):
+            objective = loss = self._summed_loss(batch) / batch.counts()["targets"]
+        if config.loss.balance:
+            others["balance"] = routing.balance(len(batch.tokens))
+            objective = objective + config.loss.balance * others["balance"]
+        (objective * self.loss_scale).backward()
         for weight in self._trainable.values():  # one that the model never uses still decays
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         gradients = [weight.grad.div_(self.loss_scale) for weight in self.model.parameters() if weight.grad is not None]
@@ -94,6 +104,7 @@ class Reference:
             "loss": loss.item(),
             "grad_norm": norm,
             "lr": learning_rate(config.optim, step, config.train.steps),
+            **{name: term.item() for name, term in others.items()},
         }
 
     def update(self, row: Row) -> None:
@@ -124,8 +135,9 @@ class Reference:
         return total / count if count else None
 
     def _summed_loss(self, batch: Batch) -> Tensor:
+        given = {"targets": batch.targets.clamp(min=0).to(self.device)} if self.job.plan.needs_targets else {}
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
-            output = self.model(batch.tokens.to(self.device))
+            output = self.model(batch.tokens.to(self.device), **given)
         logits = next(tensor for tensor in _tensors(output) if tensor.dim() > 1)  # a loss of the model's may come first
         logs, targets = self._log_probabilities(logits.flatten(0, 1)), batch.targets.flatten().to(self.device)
         return F.nll_loss(logs, targets, ignore_index=IGNORED, reduction="none").double().sum()

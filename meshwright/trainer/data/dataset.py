@@ -42,7 +42,7 @@ class Batch(dict[str, Tensor]):
         found = {}
         for name, whole in self.items():
             parts = whole.unflatten(0, (-1, mesh.dp * micro_batch_size))
-            region = field_placements(name, parts.shape[1:], mesh).region(parts.shape[1:], at)
+            ((region, _),) = field_placements(name, parts.shape[1:], mesh).blocks(parts.shape[1:], at)
             found[name] = parts[:, *region].contiguous()
         return found
 

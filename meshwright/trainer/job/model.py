@@ -16,7 +16,7 @@ def open_model(config: Config, corpus: Corpus, fresh: bool) -> tuple[Config, Mod
     model, family = config.model, family_of(config.model)
     source, largest = _largest_id(config, corpus)
     vocab_size = model.vocab_size or max(largest + 1, corpus.tokenizer.vocab_size if corpus.tokenizer else 0)
-    config = config.replace(model=family.settle(model, vocab_size))
+    config = config.replace(model=family.settle(model, vocab_size), rules=config.rules.settled(model))
     says_its_shape = config.model.vocab_size is not None
     config = _with_seq_len(config) if says_its_shape or not config.data.seq_len else config
     opened = family.open(config.model, config.train.seed, model.pretrained if fresh else None)

@@ -1,9 +1,11 @@
 """A plan as tables."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+import yaml
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -23,6 +25,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     for part in (_mesh(plan), _stages(plan), _placements(plan), _collectives(plan)):
         if part.row_count:
             console.print(part)
+    _print_rules(console, plan)
     _print_schedule(console, plan)
     if plan.history:
         console.print(_passes(plan))
@@ -105,6 +108,16 @@ def _collectives(plan: Plan) -> Table:
         for key in calls:
             result.add_row(str(index), *key, f"{calls[key]:,}", size_text(sizes[key]))
     return result
+
+
+def _print_rules(console: Console, plan: Plan) -> None:
+    if plan.derived_rules:
+        console.print("Rules", style="bold")
+        console.print("# rules=auto chose these. To edit them, save them as conf/rules/mine.yaml,", style="dim")
+        console.print("# and add: --config-dir conf rules=mine", style="dim")
+        rules = (rule.model_dump(mode="json", exclude_defaults=True) for rule in plan.derived_rules)
+        lines = (yaml.safe_dump(rule, default_flow_style=True, sort_keys=False, width=math.inf) for rule in rules)
+        console.print(Text("mp:\n" + "".join(f"  - {line}" for line in lines)), soft_wrap=True)
 
 
 def _print_schedule(console: Console, plan: Plan) -> None:

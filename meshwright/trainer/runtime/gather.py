@@ -13,7 +13,8 @@ def assemble(shards: Mapping[int, Tensor], shape: Sequence[int], placements: Pla
     """`shards` is keyed by rank."""
     whole = next(iter(shards.values())).new_empty(tuple(shape))
     for rank, shard in sorted(shards.items()):
-        whole[placements.region(shape, mesh.coordinate(rank))] = shard
+        for there, here in placements.blocks(shape, mesh.coordinate(rank)):
+            whole[there] = shard[here]
     return whole
 
 
@@ -23,8 +24,8 @@ def whole_weights(plan: Plan, by_rank: Mapping[int, Mapping[str, Tensor]]) -> tu
     for name, parameter in plan.parameters.items():
         shards = {rank: held[name] for rank, held in by_rank.items() if name in held}
         weights[name] = whole = assemble(shards, parameter.shape, parameter.placements, plan.mesh)
-        regions = {rank: parameter.placements.region(parameter.shape, plan.mesh.coordinate(rank)) for rank in shards}
-        if not all(_same(whole[regions[rank]], shard) for rank, shard in shards.items()):
+        expected = (parameter.placements.take(whole, plan.mesh.coordinate(rank)) for rank in shards)
+        if not all(map(_same, expected, shards.values())):
             diverged.append(name)
     return weights, diverged
 

@@ -87,6 +87,7 @@ def _check_jobs_agree(work: Assignment, transport: Transport, device: torch.devi
         settings = (
             work.engine.train,
             work.engine.optimizer.config,
+            work.plan.objective,
             work.checkpoint.every,
             work.checkpoint.keep,
             work.profile,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from meshwright.strategies.ir.mesh import Coordinate
 from meshwright.strategies.ir.stage_graph import Parameter, Slot
-from meshwright.trainer.checkpoints.boxes import Box
+from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
 from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.engines.protocol import EngineSetup
@@ -21,12 +21,14 @@ def starting_weight(
     setup: EngineSetup, parameter: Parameter, at: Coordinate, reader: ShardReader | None
 ) -> nn.Parameter:
     """A rank's mp shard. DeepSpeed makes its own copies from it, so a checkpoint's weights go in before it starts."""
-    region = parameter.placements.region(parameter.shape, at)
     local = torch.empty(parameter.placements.local_shape(parameter.shape, at), dtype=parameter.dtype)
     if reader is None:
-        local.copy_(setup.model.initial_weight(parameter.name, parameter.shape)[region])
+        local.copy_(parameter.placements.take(setup.model.initial_weight(parameter.name, parameter.shape), at))
     else:
-        reader.fill([Box(WEIGHTS + parameter.name, parameter.shape, tuple(part.start for part in region), local)])
+        everything = range(local.numel())
+        reader.fill(
+            list(slot_boxes(WEIGHTS, Slot(parameter, local.shape, 0), at, local.view(-1), everything, everything))
+        )
     return nn.Parameter(local)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from meshwright.strategies.capture import GRADIENT_PREFIX
-from meshwright.strategies.differentiate.update import LOSS_SUM
+from meshwright.strategies.differentiate.update import EXPERT_METRICS, LOSS_SUM
 from meshwright.strategies.ir.batch import FIELDS
 from meshwright.strategies.ir.mesh import WORLD
 from meshwright.strategies.kernels.dropout import step_key
@@ -53,6 +53,7 @@ class Executor:
         self._untimed_programs = self.programs  # a step that is timed task by task is not captured
         self._warm, names_of_sums = False, [summand.name for summand in self.plan.objective]
         self._metrics = [names_of_sums[0], "grad_norm", "lr", "loss_scale", *names_of_sums[1:]]
+        self._metrics += [metric.format(layer) for metric in EXPERT_METRICS for layer in self.plan.expert_layers]
         self._captured: CapturedStep[tuple[Values, Fetched]] | None = None
 
     def use_transport(self, transport: Transport) -> None:

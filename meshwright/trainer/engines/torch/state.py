@@ -77,7 +77,7 @@ class RankState(EngineState):
             if start < stop:
                 parameter = slot.parameter
                 whole = self.setup.model.initial_weight(parameter.name, parameter.shape)
-                local = whole[parameter.placements.region(parameter.shape, self.at)].reshape(-1)
+                local = parameter.placements.take(whole, self.at).view(-1)
                 flat[start - held.start : stop - held.start] = local[start - slot.offset : stop - slot.offset]
 
     def local_weights(self, transport: Transport) -> dict[str, Tensor]:

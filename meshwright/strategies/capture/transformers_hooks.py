@@ -1,4 +1,4 @@
-"""Has a `transformers` model state its attention's structure, through the hooks that the library offers."""
+"""Has a `transformers` model state its attention and its experts, through the hooks that the library offers."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.strategies.capture.recorder import Recorder
+from meshwright.strategies.capture.transformers_experts import mixture
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
 # Arguments that an attention function gets, and that the mask has already accounted for or that change nothing.
@@ -29,6 +30,7 @@ def stating_structure(recorder: Recorder, model: nn.Module) -> Iterator[None]:
         yield
         return
     from transformers import masking_utils
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     # Only these promise that their own eager attention is one that any other implementation may replace.
     replaceable = all(getattr(each, "_supports_attention_backend", False) for each in models)
@@ -48,6 +50,8 @@ def stating_structure(recorder: Recorder, model: nn.Module) -> Iterator[None]:
             _replace(stack, masks, name, functools.partial(_mask, recorder, masks[name]))
             if name == "sdpa" or replaceable:
                 _replace(stack, functions, name, functools.partial(_attention, recorder, functions.get(name)))
+        for name in ("eager", *ALL_EXPERTS_FUNCTIONS):
+            _replace(stack, ALL_EXPERTS_FUNCTIONS, name, functools.partial(mixture, recorder))
         yield
 
 

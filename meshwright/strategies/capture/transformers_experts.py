@@ -1,0 +1,44 @@
+"""Has a `transformers` model state its mixtures of experts, through the hook that the library offers."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshwright.strategies.capture.recorder import Recorder
+from meshwright.strategies.ir import ops
+
+
+def mixture(
+    recorder: Recorder, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The library's experts function. The products are opaque, and the activation between them is the model's own."""
+
+    def product(x: Tensor, name: str, summed: bool) -> Tensor:
+        weight = getattr(module, name).transpose(1, 2) if module.is_transposed else getattr(module, name)
+        nodes = [recorder.node_of(each) for each in (x.to(weight.dtype), top_k_index, weight)]
+        with recorder.writing():
+            node = recorder.writer.call(ops.experts, *nodes, summed)
+            node = node if torch.is_grad_enabled() else recorder.writer.detach(node)
+        return recorder.tensor_for(node)
+
+    def bias(name: str) -> Tensor:
+        return F.embedding(top_k_index, getattr(module, f"{name}_bias"))
+
+    def with_bias(x: Tensor, name: str) -> Tensor:
+        """It has a row for each token and choice, as the model's own functions expect."""
+        y = product(x, name, summed=False)
+        return (y + bias(name) if module.has_bias else y).flatten(0, 1)
+
+    if module.has_gate:
+        active = module._apply_gate(with_bias(hidden_states, "gate_up_proj"))
+    else:
+        active = module.act_fn(with_bias(hidden_states, "up_proj"))
+    active, shares = active.unflatten(0, top_k_index.shape), top_k_weights.unsqueeze(-1)
+    if getattr(module, "has_post_expert_norm", False):
+        normed = module._apply_post_expert_norm(with_bias(active, "down_proj"), top_k_index.flatten())
+        return (normed.unflatten(0, top_k_index.shape) * shares).sum(1).to(hidden_states.dtype)
+    # Weighted first and summed in the product, so that mp reduces one row for each token.
+    result = product(active * shares, "down_proj", summed=True)
+    return (result + (bias("down_proj") * shares).sum(1) if module.has_bias else result).to(hidden_states.dtype)

@@ -1,0 +1,70 @@
+"""The products of a mixture of experts. Rows are sorted by expert only inside a kernel, and none is dropped.
+
+`order` lists the (token, choice) pairs by expert, and `ends` says where each expert's end in it.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ALIGNMENT = 8  # entries of a row, for torch's grouped product
+
+
+def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    ranked, order = choices.flatten().sort(stable=True)
+    ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True, out_int32=True)
+    return order.view(choices.shape), ends
+
+
+def count(choices: Tensor, experts: int) -> Tensor:
+    ones = torch.ones(choices.numel(), dtype=torch.float64, device=choices.device)
+    return ones.new_zeros(experts).index_add_(0, choices.flatten(), ones)
+
+
+def load(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The busiest expert's count as a multiple of the mean, and how many experts got nothing."""
+    return counts.max() / counts.mean(), (counts == 0).sum()
+
+
+def is_grouped(weight: Tensor) -> bool:
+    """Whether one call serves all the experts. Otherwise each gets its own, and the host must read `ends`."""
+    return weight.dtype == torch.bfloat16 and not any(size % _ALIGNMENT for size in weight.shape[1:])
+
+
+def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
+    rows = _by_expert(x, order)
+    if is_grouped(weight) and not x.is_meta:
+        products = F.grouped_mm(rows, weight.mT, offs=ends)
+    else:
+        products = rows.new_empty(len(rows), weight.shape[1])
+        for expert, own in _groups(ends):
+            torch.mm(rows[own], weight[expert].t(), out=products[own])
+    by_token = torch.empty_like(products).index_copy_(0, order.flatten(), products).unflatten(0, order.shape)
+    return by_token.sum(1) if summed else by_token
+
+
+def expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
+    shape = len(ends), gradient.shape[-1], x.shape[-1]
+    if is_grouped(x.new_empty(shape, device="meta")) and not x.is_meta:
+        return F.grouped_mm(_by_expert(gradient, order).t(), _by_expert(x, order), offs=ends)
+    add_expert_weight_gradient_(total := x.new_zeros(shape), gradient, x, order, ends)
+    return total
+
+
+def add_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
+    outputs, inputs = _by_expert(gradient, order), _by_expert(x, order)
+    for expert, own in _groups(ends):
+        total[expert].addmm_(outputs[own].t(), inputs[own])
+
+
+def _by_expert(x: Tensor, order: Tensor) -> Tensor:
+    pairs = order.flatten()
+    return x.index_select(0, pairs // order.shape[1]) if x.dim() == 2 else x.flatten(0, 1).index_select(0, pairs)
+
+
+def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    bounds = itertools.pairwise([0, *([] if ends.is_meta else ends.tolist())])
+    return ((expert, slice(start, stop)) for expert, (start, stop) in enumerate(bounds) if start < stop)

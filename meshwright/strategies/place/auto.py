@@ -1,0 +1,139 @@
+"""Derives mp's rules from the graph: which products pair up, and the unit that cannot be cut."""
+
+import fnmatch
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import fx
+
+from meshwright.conf.errors import ConfigError
+from meshwright.conf.layout import RulePart, ShardRule
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.graph import Builder, ancestors, arguments, operands, shape_of, site, value
+from meshwright.strategies.ir.model_graph import ModelGraph, Source
+from meshwright.strategies.place.strands import Span, Strand, follow
+from meshwright.strategies.torch_private import aten
+
+# For each product: which operand is its weight, and the dim of that which it sums over.
+_PRODUCTS: dict[Any, tuple[int, int]] = {ops.linear: (1, 1), ops.experts: (2, 2)} | dict.fromkeys(
+    (aten.matmul.default, aten.mm.default, aten.bmm.default), (1, -2)
+)
+
+
+def repeat_shared_heads(model: ModelGraph) -> None:
+    """Where there are fewer key and value heads than mp ranks, several ranks use a copy of each."""
+    builder, ranks = Builder(model.graph), model.mesh.mp
+    for node in model.graph.find_nodes(op="call_function", target=ops.attention):
+        heads, shared = (shape_of(x)[1] for x in operands(node)[:2])
+        if 1 < shared < ranks <= heads:
+            copies = next(count for count in range(-(-ranks // shared), heads) if heads % (shared * count) == 0)
+            with builder.before(node):
+                for index in (1, 2):
+                    node.update_arg(index, builder.call(aten.repeat_interleave.self_int, node.args[index], copies, 1))
+
+
+def derive_rules(model: ModelGraph) -> tuple[ShardRule, ...]:
+    """The vocabulary first, then the pairs, then any large matrix that is left. A parameter follows one strand."""
+    finder, chosen = _Finder(model), dict[str, ShardRule]()
+    for strand in (*finder.vocabularies(), *finder.pairs(), *finder.lone_matrices()):
+        rules = {name: _rule(spans, strand.units, model.mesh.mp) for name, spans in _parameter_spans(strand).items()}
+        if all(rules.values()) and not rules.keys() & chosen.keys():
+            chosen |= {name: rule for name, rule in rules.items() if rule}
+    if not chosen:
+        raise ConfigError(
+            f"parallel.mp={model.mesh.mp}, but rules=auto finds no product or embedding with weights that it can split "
+            "so many ways. Give rules for this model, or lower parallel.mp."
+        )
+    return tuple(_with_patterns(chosen, list(model.inputs("parameter"))))
+
+
+class _Finder:
+    def __init__(self, model: ModelGraph) -> None:
+        self.model, self.ranks, self.sources = model, model.mesh.mp, model.sources()
+        self.nodes = {node for node in ancestors([model.loss]) if Source.WEIGHTS in self.sources[node]}
+        calls = sorted(self.nodes)
+        self.lookups = [x for x in calls if x.target is ops.embedding and self.sources[arguments(x)[1]] is Source.BATCH]
+        self.products = {}  # with the dim of each one's weight that it sums over
+        for node in (node for node in calls if node.target in _PRODUCTS and self.sources[node] is Source.ACTIVATION):
+            index, dim = _PRODUCTS[node.target]
+            if self._is_weight(weight := operands(node)[index]) and len(shape_of(weight)) > 1:
+                self.products[node] = Span.whole(weight, dim)
+
+    def vocabularies(self) -> Iterator[Strand]:
+        logits = Span.whole(operands(self.model.loss)[0], -1)
+        for seed in self._long_enough([logits, *(Span.whole(operands(node)[0], 0) for node in self.lookups)]):
+            yield follow(seed, self.ranks, self.nodes.__contains__)
+
+    def pairs(self) -> list[Strand]:
+        """From one product's outputs to another's inputs. Those that need no gather go first, and then the largest."""
+        seen, found = set[Span](), []
+        for seed in self._long_enough(self.products.values()):
+            if seed not in seen:
+                strand = follow(seed, self.ranks, self.nodes.__contains__)
+                seen.update(strand.spans)
+                is_made = any(x.node in self.products and x.dim == len(shape_of(x.node)) - 1 for x in strand.spans)
+                found += [strand] * (is_made and not self._is_residual(strand))
+        return sorted(found, key=lambda strand: (strand.is_gathered, -_elements(strand)))
+
+    def lone_matrices(self) -> Iterator[Strand]:
+        """Each is split by its inputs, so that its result is whole again. A small one is not worth a collective."""
+        width = max((shape_of(node)[-1] for node in self.lookups), default=0)
+        for seed in self._long_enough(self.products.values()):
+            if value(seed.node).numel() > width**2 / 2:
+                yield follow(seed, self.ranks, self._is_weight)
+
+    def _is_residual(self, strand: Strand) -> bool:
+        """Whether it is the model's width, which runs from the embedding through all the layers."""
+        activations = {span.node for span in strand.spans if self.sources[span.node] is Source.ACTIVATION}
+        in_layers = {0 <= site(node).layer < len(self.model.layers) for node in activations}
+        return len(in_layers) > 1 or not activations.isdisjoint(self.lookups)
+
+    def _is_weight(self, node: fx.Node) -> bool:
+        return self.sources[node] is Source.WEIGHTS
+
+    def _long_enough(self, seeds: Iterable[Span]) -> Iterator[Span]:
+        return (seed for seed in seeds if seed.length >= self.ranks)
+
+
+def _parameter_spans(strand: Strand) -> dict[str, list[Span]]:
+    found = defaultdict(list)
+    for span in (span for span in strand.spans if "parameter" in span.node.meta):
+        found[span.node.meta["parameter"]].append(span)
+    return found
+
+
+def _elements(strand: Strand) -> int:
+    return sum(value(spans[0].node).numel() for spans in _parameter_spans(strand).values())
+
+
+def _rule(spans: list[Span], units: int, ranks: int) -> ShardRule | None:
+    """None if the strand lies on the parameter in two ways that overlap. What it leaves of a dim is split too."""
+    node, dim = spans[0][:2]
+    copies = sorted({(span.start + index * span.length, span.length) for span in spans for index in range(span.copies)})
+    parts, end, smallest = [], 0, min(length for _, length in copies) // units
+    for start, length in (*copies, (shape_of(node)[dim], 0)):
+        if (gap := start - end) < 0 or any(span.dim != dim for span in spans):
+            return None
+        if gap:
+            parts.append(RulePart(size=gap, unit=1 if gap % smallest or gap < ranks * smallest else smallest))
+        if length:
+            parts.append(RulePart(size=length, unit=length // units))
+        end = start + length
+    if len(parts) > 1:
+        return ShardRule(pattern="", dim=dim, parts=tuple(parts))
+    return ShardRule(pattern="", dim=dim, unit=(parts[0].unit,) if parts[0].unit > 1 else ())
+
+
+def _with_patterns(rules: Mapping[str, ShardRule], names: list[str]) -> Iterator[ShardRule]:
+    """One rule stands for a parameter of every layer, where they all agree."""
+    by_pattern = defaultdict(list)
+    for name in (name for name in names if name in rules):
+        by_pattern[re.sub(r"(?<![^.])\d+(?=\.)", "*", glob.escape(name))].append(name)
+    for pattern, members in by_pattern.items():
+        if len({rules.get(name) for name in fnmatch.filter(names, pattern)}) == 1:
+            yield rules[members[0]].replace(pattern=pattern)
+        else:
+            yield from (rules[name].replace(pattern=glob.escape(name)) for name in members)

@@ -1,0 +1,112 @@
+"""Follows one dim through the graph, to every dim that would be split along with it."""
+
+import math
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, fx
+
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.graph import arguments, operands, shape_of, value
+from meshwright.strategies.place.cuts import Cut, cut_of
+from meshwright.strategies.place.signatures import Dims, signature_of
+from meshwright.strategies.torch_private import aten
+
+
+class Span(NamedTuple):
+    """From `start` on, a dim of a value has the strand `copies` times over, at `length` entries each."""
+
+    node: fx.Node
+    dim: int
+    start: int
+    length: int
+    copies: int = 1
+
+    @classmethod
+    def whole(cls, node: fx.Node, dim: int) -> "Span":
+        return cls(node, dim % len(shape_of(node)), 0, shape_of(node)[dim])
+
+
+@dataclass
+class Strand:
+    """What is split together, such as one layer's heads, wherever they appear."""
+
+    units: int  # the most pieces that it can be cut into
+    spans: dict[Span, None] = field(default_factory=dict)
+    is_gathered: bool = False  # some op needs it whole
+
+
+def follow(seed: Span, ranks: int, within: Callable[[fx.Node], bool]) -> Strand:
+    """It does not go where it would be left with fewer units than `ranks`, which must not exceed the seed's length."""
+    strand, waiting = Strand(seed.length, {seed: None}), deque([seed])
+    while waiting:
+        for found in _neighbours(waiting.popleft(), within):
+            if found is None or math.gcd(strand.units, found.length) < ranks:
+                strand.is_gathered = True
+            elif found not in strand.spans and within(found.node):
+                strand.units, strand.spans[found] = math.gcd(strand.units, found.length), None
+                waiting.append(found)
+    return strand
+
+
+def _neighbours(span: Span, within: Callable[[fx.Node], bool]) -> Iterator[Span | None]:
+    """Across the op that makes the value, and each that uses it. None stands for one that cannot keep it split."""
+    x = span.node
+    makers = [] if x.op == "placeholder" else [operands(x)[0] if x.target is operator.getitem else x]
+    for op in (*makers, *filter(within, x.users)):
+        results = [op] if isinstance(value(op), Tensor) else list(op.users)
+        if op.target in ops.GRADIENT_MARKS:
+            yield from (span._replace(node=each) for each in (op, operands(op)[0]))
+        elif op.target is aten.reshape.default:
+            yield _reshaped(span, operands(op)[0] if x is op else op)
+        elif (cut := cut_of(op)) and cut.dim == span.dim:
+            yield from _across_cut(span, cut, operands(op)[0], results)
+        elif signature := signature_of(op):
+            ports = [*zip(operands(op), signature.inputs, strict=True), *((y, signature.output) for y in results)]
+            yield from _by_label(span, ports)
+        else:
+            yield None
+
+
+def _by_label(span: Span, ports: list[tuple[fx.Node, Dims]]) -> Iterator[Span | None]:
+    for own in (dims[span.dim] for x, dims in ports if x is span.node):
+        if own is None or span.start % own.unit or span.length % own.unit:
+            yield None
+            continue
+        start, length = span.start // own.unit, span.length // own.unit
+        for x, dims in ports:
+            for index, dim in enumerate(dims):
+                if dim is not None and dim.label == own.label:
+                    yield Span(x, index, start * dim.unit, length * dim.unit, span.copies)
+
+
+def _across_cut(span: Span, cut: Cut, whole: fx.Node, results: list[fx.Node]) -> Iterator[Span | None]:
+    for result in results:
+        piece = cut.pieces[arguments(result)[1] if result.target is operator.getitem else 0]
+        if span.node is result:
+            yield span._replace(node=whole, start=span.start + piece.start)
+        elif span.node is whole:
+            start, stop = max(span.start, piece.start), min(span.start + span.length * span.copies, piece.stop)
+            if start < stop:
+                is_whole_copies = not ((start - span.start) % span.length or (stop - start) % span.length)
+                inside = Span(result, span.dim, start - piece.start, span.length, (stop - start) // span.length)
+                yield inside if is_whole_copies else None
+
+
+def _reshaped(span: Span, other: fx.Node) -> Span | None:
+    """The dim of the other shape in which the copies count."""
+    before, after = shape_of(span.node), shape_of(other)
+    outer, inner = math.prod(before[: span.dim]), math.prod(before[span.dim + 1 :])
+    fills_its_dim = span.length * span.copies == before[span.dim]
+    for dim in range(len(after) if all(after) else 0):
+        new_outer, new_inner = math.prod(after[:dim]), math.prod(after[dim + 1 :])
+        (start, uneven), (length, rest) = divmod(span.start * inner, new_inner), divmod(span.length * inner, new_inner)
+        if length > 1 and not (uneven or rest):
+            if new_outer == outer:
+                return Span(other, dim, start, length, span.copies)
+            if fills_its_dim and after[dim] % length == 0:
+                return Span(other, dim, 0, length, after[dim] // length)
+    return None
