@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshwright.conf.compose import load_comparison, load_config, validate
 from meshwright.conf.errors import ConfigError
-from meshwright.conf.schema import Sampling
+from meshwright.conf.schema import Exporting, Sampling
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.commands import compare as compare_command
 from meshwright.trainer.commands import export as export_command
@@ -39,9 +39,12 @@ def compare(*overrides: str, config_dir: Folder = None) -> list[Verdict]:
     return compare_command.compare(*load_comparison(overrides, config_dir), make_console(quiet=True))
 
 
-def export(checkpoint: str | Path, folder: str | Path, *, tokenizer: str | None = None) -> Path:
+def export(
+    checkpoint: str | Path, folder: str | Path, *, tokenizer: str | None = None, dtype: str | None = None
+) -> Path:
     """Writes a checkpoint, or a run folder's newest, in the form that `transformers` loads."""
-    return export_command.export(checkpoint, folder, tokenizer, make_console(quiet=True))
+    options = validate(Exporting, {"tokenizer": tokenizer and str(tokenizer), "dtype": dtype})
+    return export_command.export(checkpoint, folder, options, make_console(quiet=True))
 
 
 def generate(

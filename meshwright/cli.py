@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from meshwright.conf.compose import list_override, load_comparison, load_config, validate
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.help import help_text
-from meshwright.conf.schema import Config, Sampling
+from meshwright.conf.schema import Config, Exporting, Sampling
 
 _SAMPLING_HELP = {
     "prompt": "the text to continue",
@@ -72,10 +72,11 @@ def _dashboard(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    options = validate(Exporting, {name: getattr(arguments, name) for name in Exporting.model_fields})
     from meshwright.trainer.commands.export import export
     from meshwright.trainer.report.console import make_console
 
-    export(arguments.checkpoint, arguments.folder, arguments.tokenizer, make_console())
+    export(arguments.checkpoint, arguments.folder, options, make_console())
     return 0
 
 
@@ -128,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--tokenizer", metavar="NAME", help="for a run on token ids: bytes, or a name or folder")
         command.set_defaults(run=run)
     commands.choices["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    commands.choices["export"].add_argument("--dtype", help="float32, bfloat16 or float16 (default: the source's)")
     for name, text in _SAMPLING_HELP.items():
         flag, default = f"--{name.replace('_', '-')}", Sampling.model_fields[name].default
         commands.choices["generate"].add_argument(flag, default=default, help=text)

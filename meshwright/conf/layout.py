@@ -36,14 +36,17 @@ class ModelConfig(Section):
     attention_dropout: Fraction | None = None
     layer_norm_eps: PositiveFloat = 1e-5
     pretrained: str | None = None
+    unused_tensors: tuple[str, ...] = ()  # patterns of stored names that the model may have no place for
     target: str | None = Field(default=None, alias="_target_")
     args: dict[str, Any] = Field(default={})
 
     @model_serializer(mode="wrap")
     def _as_typed(self, dump: Callable[["ModelConfig"], dict[str, Any]]) -> dict[str, Any]:
-        """GPT-2's checkpoints get neither key, so that every release of their format reads them."""
+        """GPT-2's checkpoints get none of the later keys, so that every release of their format reads them."""
         values = dump(self)
         target, args = values.pop("target"), values.pop("args")
+        if not self.unused_tensors:
+            del values["unused_tensors"]
         return values if target is None else values | {"_target_": target, "args": args}
 
 

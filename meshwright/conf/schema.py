@@ -132,6 +132,13 @@ class Sampling(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
 
+class Exporting(Section):
+    """The options of `export`."""
+
+    tokenizer: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+
 class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()

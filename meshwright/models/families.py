@@ -1,11 +1,15 @@
 """Finds the family of a model."""
 
+from typing import Any
+
 from meshwright.conf.layout import ModelConfig
 from meshwright.models.family import Family
 from meshwright.models.gpt2.family import GPT2Family
+from meshwright.models.gpt2.stored import difference
+from meshwright.models.hub import read_config
 from meshwright.models.own import OwnFamily
+from meshwright.models.transformers.classes import AUTO, shipped_class, with_pretrained_target
 from meshwright.models.transformers.family import TransformersFamily
-from meshwright.models.transformers.settings import shipped_class, with_pretrained_target
 
 FAMILIES: list[Family] = [GPT2Family(), TransformersFamily(), OwnFamily()]  # the first that claims a model gets it
 
@@ -20,5 +24,15 @@ def describe_model(config: ModelConfig, saved: ModelConfig | None) -> ModelConfi
         resumed = config.replace(target=config.target or saved.target)
         if resumed.target == saved.target and (saved.target is None or shipped_class(saved)):
             return family_of(resumed).describe(resumed, saved)
-    config = with_pretrained_target(config)
+    if config.target in (None, AUTO):
+        theirs = read_config(config.pretrained)
+        if config.target or not _is_built_in(config, theirs):
+            config = with_pretrained_target(config, theirs)
     return family_of(config).describe(config, None)
+
+
+def _is_built_in(config: ModelConfig, theirs: dict[str, Any]) -> bool:
+    """A stored GPT-2 that ours cannot compute, or that `args` change, goes to the class of `transformers`."""
+    if not theirs:
+        return "model_type" not in config.args
+    return not config.args and difference(theirs) is None

@@ -1,14 +1,16 @@
 """What the trainer needs of a kind of model."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from meshwright.conf.layout import ModelConfig
+from meshwright.models.recipes import Recipe, Region, Shape
 
-Weights = Mapping[str, Tensor]
+Shapes = Mapping[str, Shape]
 
 
 class ModelSource(Protocol):
@@ -21,8 +23,25 @@ class ModelSource(Protocol):
         """One whole parameter's starting value, on the CPU."""
 
 
+def initial_regions(source: ModelSource, name: str, shape: Shape, regions: Sequence[Region]) -> list[Tensor]:
+    """A source that can read parts of a parameter alone has a method of this name."""
+    if read := getattr(source, "initial_regions", None):
+        return read(name, shape, regions)
+    whole = source.initial_weight(name, shape)
+    return [whole[region] for region in regions]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a family makes of the tensors in a model's files."""
+
+    recipes: Mapping[str, Recipe]  # by the module's names for its parameters and buffers
+    spare: Collection[str] = ()  # stored tensors that are known to be no part of the text model
+    optional: Collection[str] = ()  # parameters that are never stored, as the constructor computes them
+
+
 class Family(Protocol):
-    """A run calls `describe`, `settle` and `open`, in that order. The other two take a checkpoint's config."""
+    """A run calls `describe`, `settle`, `open` and `convert`, in that order. The rest take a checkpoint's config."""
 
     def claims(self, config: ModelConfig, trusted: bool) -> bool:
         """Unless the config is `trusted`, no code that it names may be imported."""
@@ -33,14 +52,22 @@ class Family(Protocol):
     def settle(self, config: ModelConfig, vocab_size: int) -> ModelConfig:
         """Fills in the rest. `vocab_size` stays unset if only running the model can tell it."""
 
-    def open(self, config: ModelConfig, seed: int, pretrained: str | None) -> ModelSource:
-        """Its weights are read from `pretrained`, or else drawn."""
+    def open(self, config: ModelConfig, seed: int) -> ModelSource:
+        """With weights that are drawn."""
+
+    def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
+        """`stored` lists the tensors of `config.pretrained`."""
 
     def rebuild(self, config: ModelConfig) -> nn.Module | None:
         """The skeleton, or None if that would run code which the config names."""
 
-    def export(self, config: ModelConfig, weights: Weights, end_of_text: int | None) -> tuple[dict[str, Any], Weights]:
-        """The content of config.json, and the tensors as the family stores them."""
+    def usual_storage(self, config: ModelConfig, tensors: Shapes) -> tuple[Shapes, Mapping[str, Recipe]]:
+        """How to store a model that came from no files. A stored tensor that is in no recipe holds zeros."""
+
+    def exported_config(
+        self, config: ModelConfig, source: dict[str, Any] | None, token_ids: Mapping[str, int | None]
+    ) -> dict[str, Any]:
+        """The content of config.json. `source` is the pretrained model's, and `token_ids` are the tokenizer's."""
 
 
 def seed_of(seed: int, name: str) -> int:

@@ -3,7 +3,10 @@
 `key` names the setting in errors, and `source` is its value.
 """
 
+import contextlib
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,16 @@ from meshwright.conf.errors import ConfigError
 
 # A cache that has any of these has been given the repository, so its name is not a typing error.
 _LANDMARKS = ("config.json", "tokenizer.json", "model.safetensors", "model.safetensors.index.json")
+SETTINGS_FILES = (
+    *("config.json", "generation_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_TEMPLATES = "additional_chat_templates"
+_BESIDE_A_TOKENIZER = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt", "vocab.txt"),
+)
 
 
 class _NotCachedError(ConfigError):
@@ -23,6 +36,45 @@ def find_file(key: str, source: str, filename: str) -> Path | None:
         return fetch_file(key, source, filename)
     except _NotCachedError:
         return None
+
+
+def find_files(key: str, source: str, filenames: Iterable[str]) -> dict[str, Path]:
+    """Optional files. A hub that has once not answered is not waited for again."""
+    found, answers = {}, True
+    for name in filenames:
+        try:
+            path = fetch_file(key, source, name) if answers else _cached(source, name)
+        except _NotCachedError:
+            path, answers = None, False
+        if path is not None:
+            found[name] = path
+    return found
+
+
+def tokenizer_files(key: str, source: str) -> dict[str, bytes]:
+    """All that belongs to a tokenizer, apart from its tokenizer.json."""
+    found = find_files(key, source, _BESIDE_A_TOKENIZER)
+    if template := found.get("chat_template.jinja"):  # a default one, which named ones may come with
+        names = {f"{_TEMPLATES}/{path.name}" for path in template.parent.glob(f"{_TEMPLATES}/*.jinja")}
+        if not Path(source).expanduser().is_dir():
+            from huggingface_hub import list_repo_tree
+
+            with contextlib.suppress(Exception):  # there is no such folder, or no hub and so only the cache
+                names |= {each.path for each in list_repo_tree(source, _TEMPLATES)}
+        found |= find_files(key, source, sorted(names))
+    return {name: path.read_bytes() for name, path in found.items()}
+
+
+def is_model_file(name: str) -> bool:
+    """Whether `tokenizer_files` or `SETTINGS_FILES` could have this name."""
+    return name in (*SETTINGS_FILES, *_BESIDE_A_TOKENIZER) or bool(re.fullmatch(rf"{_TEMPLATES}/[^/\\]+\.jinja", name))
+
+
+def _cached(source: str, filename: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(source, filename)
+    return Path(path) if isinstance(path, str) else None
 
 
 def require_file(key: str, source: str, filename: str, advice: str) -> Path:
@@ -48,7 +100,7 @@ def fetch_file(key: str, source: str, filename: str) -> Path | None:
             return None
         hides_cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None
         cause = type(error.__cause__ if hides_cause else error).__name__
-        if not (unanswered and any(isinstance(try_to_load_from_cache(source, name), str) for name in _LANDMARKS)):
+        if not (unanswered and any(_cached(source, name) for name in _LANDMARKS)):
             raise ConfigError(
                 f"{key}={source} is not a folder, and Hugging Face did not serve it ({cause}). "
                 "Check the path or the name, and the network."
@@ -63,6 +115,15 @@ def fetch_file(key: str, source: str, filename: str) -> Path | None:
 
 def read_json(key: str, path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise ConfigError(f"{key}: {path} is not valid JSON ({error}).") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{key}: {path} is not a JSON object.")
+    return content
+
+
+def read_config(source: str | None) -> dict[str, Any]:
+    """A pretrained model's config.json. A user's own model needs none."""
+    path = source and fetch_file("model.pretrained", source, "config.json")
+    return read_json("model.pretrained", path) if path else {}

@@ -3,13 +3,11 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import hydra.utils
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from meshwright.conf.errors import ConfigError
@@ -17,8 +15,8 @@ from meshwright.conf.faults import user_fault
 from meshwright.conf.layout import ModelConfig
 from meshwright.conf.targets import import_target
 from meshwright.models.building import block_of, build_skeleton, build_weights
-from meshwright.models.family import ModelSource, Weights, seed_of
-from meshwright.models.stored import stored_tensors
+from meshwright.models.family import Conversion, ModelSource, Shapes, seed_of
+from meshwright.models.recipes import Recipe, as_stored
 
 _GPT2_KEYS = ("n_layer", "n_head", "n_embd", "bias", "dropout", "attention_dropout", "layer_norm_eps")
 _built = threading.local()  # the block that this rank's thread is reading
@@ -35,21 +33,16 @@ def find_target(config: ModelConfig) -> Any:
 
 @dataclass(frozen=True)
 class OwnSource:
-    """Its constructor draws the weights, a block at a time, unless they are `stored` under (file, key)."""
+    """Its constructor draws the weights, a block at a time."""
 
     construct: Callable[[], nn.Module]
     seed: int
     numbers: dict[str, int | None]
-    stored: Mapping[str, tuple[Path, str]] = field(default_factory=dict)
 
     def skeleton(self) -> nn.Module:
         return build_skeleton(self.construct, seed_of(self.seed, ""))[0].float()
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if self.stored:
-            path, key = self.stored[name]
-            with safe_open(path, "pt") as stored:
-                return stored.get_tensor(key).float()
         if getattr(_built, "source", None) is not self or name not in _built.weights:
             block, _built.source, _built.weights = block_of(name), self, {}
             names = [other for other in self.numbers if block_of(other) == block]
@@ -77,25 +70,35 @@ class OwnFamily:
             vocab_size=None, args=({"vocab_size": vocab_size} if takes_vocabulary else {}) | config.args
         )
 
-    def open(self, config: ModelConfig, seed: int, pretrained: str | None) -> ModelSource:
+    def open(self, config: ModelConfig, seed: int) -> ModelSource:
         build = functools.partial(self._build, config)
-        skeleton, numbers = build_skeleton(build, seed_of(seed, ""))
+        _, numbers = build_skeleton(build, seed_of(seed, ""))
         if not numbers:
             raise ConfigError(f"model._target_={config.target} has no parameters to train.")
-        return OwnSource(build, seed, numbers, self._find_stored(pretrained, skeleton) if pretrained else {})
+        return OwnSource(build, seed, numbers)
+
+    def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
+        """A base model's tensors may be stored without the prefix of its module."""
+        buffers, saved = dict(skeleton.named_buffers(remove_duplicate=False)), skeleton.state_dict(keep_vars=True)
+        prefix, recipes = f"{getattr(skeleton, 'base_model_prefix', '')}.", {}
+        for name in (*dict(skeleton.named_parameters(remove_duplicate=False)), *buffers):
+            if (key := name if name in stored else name.removeprefix(prefix)) in stored:
+                recipes[name] = as_stored(key, stored[key])
+        return Conversion(recipes, spare=buffers.keys() - saved.keys())
 
     def rebuild(self, config: ModelConfig) -> nn.Module | None:
         return None
 
-    def export(self, config: ModelConfig, weights: Weights, end_of_text: int | None) -> tuple[dict[str, Any], Weights]:
-        return {"_target_": config.target, "args": config.args}, weights
+    def usual_storage(self, config: ModelConfig, tensors: Shapes) -> tuple[Shapes, Mapping[str, Recipe]]:
+        return tensors, {name: as_stored(name, shape) for name, shape in tensors.items()}
+
+    def exported_config(
+        self, config: ModelConfig, source: dict[str, Any] | None, token_ids: Mapping[str, int | None]
+    ) -> dict[str, Any]:
+        return (source or {}) | {"_target_": config.target, "args": config.args}
 
     def construct(self, config: ModelConfig) -> Any:
         return hydra.utils.instantiate({**config.args, "_target_": config.target}, _convert_="all")
-
-    def current_names(self, skeleton: nn.Module, keys: Iterable[str]) -> dict[str, str]:
-        """Each stored key, under the name that the model has for it."""
-        return {key: key for key in keys}
 
     def _build(self, config: ModelConfig) -> nn.Module:
         find_target(config)  # a rank's process may not have imported it yet
@@ -107,21 +110,3 @@ class OwnFamily:
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={config.target} gives a {type(module).__name__}, not a torch.nn.Module.")
         return module
-
-    def _find_stored(self, source: str, skeleton: nn.Module) -> dict[str, tuple[Path, str]]:
-        """A tied weight may be stored under any of its names, and a base model's without the prefix of its module."""
-        tensors, prefix = stored_tensors(source), f"{getattr(skeleton, 'base_model_prefix', '')}."
-        spellings: dict[nn.Parameter, list[str]] = {}
-        for name, weight in skeleton.named_parameters(remove_duplicate=False):
-            spellings.setdefault(weight, []).extend([name, name.removeprefix(prefix)])
-        keys = self.current_names(skeleton, tensors)
-        found = {}
-        for weight, names in spellings.items():
-            key = next((keys[name] for name in names if name in keys), None)
-            if key is None or tensors[key][1] != tuple(weight.shape):
-                raise ConfigError(
-                    f"model.pretrained={source}: the model needs {names[0]} of shape {tuple(weight.shape)}, but the "
-                    f"weights have {tensors[key][1] if key else 'none'}. Use the model and settings that saved them."
-                )
-            found[names[0]] = (tensors[key][0], key)
-        return found

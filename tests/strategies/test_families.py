@@ -42,6 +42,8 @@ def test_a_family_matches_on_three_axes_and_is_mostly_split(family):
 
 
 def test_the_compiler_names_no_family():
-    names = "|".join([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "gpt", "qwen", "deepseek"])
+    names = "|".join(
+        {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "gpt", "qwen", "deepseek"} - {"codegen"}
+    )  # also a step of ours
     for path in (REPOSITORY / "meshwright/strategies").rglob("*.py"):
         assert not re.findall(rf"(?i)\b(?:{names})\b", path.read_text()), path

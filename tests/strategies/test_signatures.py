@@ -35,6 +35,7 @@ def writes(m, x):
 
 
 def choosing(m, x):
+    x = x + m.rows  # a repeated token would make a tie, which rounding decides
     best, chosen = x.topk(3, 1)
     spread = torch.zeros_like(x).scatter(1, chosen, best).scatter_add(1, chosen, x.sin().gather(1, chosen))
     return spread + x * F.one_hot(x.argmax(1), 8).transpose(1, 2)

@@ -1,5 +1,6 @@
 """GPT-2 as a family: the model of every config that names no other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.family import ModelSource, Weights, seed_of
+from meshwright.models.family import Conversion, ModelSource, Shapes, seed_of
 from meshwright.models.gpt2.module import GPT2, initial_value
-from meshwright.models.gpt2.stored import PretrainedWeights, exported_config, exported_weights, pretrained_config
+from meshwright.models.gpt2.stored import conversion, exported_config, pretrained_config, stored_shapes
+from meshwright.models.recipes import Recipe
 
 SHAPE = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size", "bias", "layer_norm_eps")
 
@@ -19,15 +21,12 @@ SHAPE = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size", "bias", "la
 class GPT2Source:
     config: ModelConfig
     seed: int
-    pretrained: PretrainedWeights | None = None
 
     def skeleton(self) -> nn.Module:
         with torch.device("meta"):
             return GPT2(self.config)
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if self.pretrained is not None:
-            return self.pretrained.read(name)
         return initial_value(self.config, name, shape, torch.Generator().manual_seed(seed_of(self.seed, name)))
 
 
@@ -52,13 +51,21 @@ class GPT2Family:
     def settle(self, config: ModelConfig, vocab_size: int) -> ModelConfig:
         return config.replace(vocab_size=vocab_size)
 
-    def open(self, config: ModelConfig, seed: int, pretrained: str | None) -> ModelSource:
-        return GPT2Source(
-            config, seed, PretrainedWeights.open(pretrained, self.rebuild(config)) if pretrained else None
-        )
+    def open(self, config: ModelConfig, seed: int) -> ModelSource:
+        return GPT2Source(config, seed)
+
+    def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
+        return conversion([name for name, _ in skeleton.named_parameters(remove_duplicate=False)], stored)
 
     def rebuild(self, config: ModelConfig) -> nn.Module:
         return GPT2Source(config, seed=0).skeleton()
 
-    def export(self, config: ModelConfig, weights: Weights, end_of_text: int | None) -> tuple[dict[str, Any], Weights]:
-        return exported_config(config, end_of_text), exported_weights(weights)
+    def usual_storage(self, config: ModelConfig, tensors: Shapes) -> tuple[Shapes, Mapping[str, Recipe]]:
+        """Their GPT-2 always has biases, so a model without them gets zeros."""
+        stored = stored_shapes(self.rebuild(config.replace(bias=True)))
+        return stored, conversion(tensors, stored).recipes
+
+    def exported_config(
+        self, config: ModelConfig, source: dict[str, Any] | None, token_ids: Mapping[str, int | None]
+    ) -> dict[str, Any]:
+        return source or exported_config(config) | dict(token_ids)

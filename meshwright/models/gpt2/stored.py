@@ -1,18 +1,15 @@
 """Reads GPT-2 from a Hugging Face name or folder, and writes it in their form."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.family import Weights
+from meshwright.models.family import Conversion, Shapes
 from meshwright.models.hub import read_json, require_file
-from meshwright.models.stored import stored_tensors
+from meshwright.models.recipes import as_stored
 
 # Our module name in a block -> theirs. Their projections are stored (inputs, outputs), and c_attn holds q, k and v.
 _PROJECTIONS = {
@@ -33,6 +30,17 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "tie_word_embeddings": (True,),
 }
+_THEIR_ALIASES = ("hidden_size", "max_position_embeddings", "num_attention_heads", "num_hidden_layers")
+_PREFIX = "transformer."
+_MASKS = (".attn.bias", ".attn.masked_bias")  # which old files store
+
+
+def difference(theirs: Mapping[str, Any]) -> str | None:
+    """A setting of their config.json that our GPT-2 does not compute."""
+    width = theirs.get("n_embd", _SHAPE_DEFAULTS["n_embd"])
+    supported = _SUPPORTED | dict.fromkeys(_THEIR_ALIASES, (None,))
+    supported["n_inner"] = (None, 4 * width) if isinstance(width, int) else (None,)
+    return next((key for key, values in supported.items() if theirs.get(key, values[0]) not in values), None)
 
 
 def pretrained_config(config: ModelConfig) -> ModelConfig:
@@ -41,45 +49,34 @@ def pretrained_config(config: ModelConfig) -> ModelConfig:
     path = require_file("model.pretrained", config.pretrained, "config.json", "Name a saved GPT-2 model.")
     theirs = read_json("model.pretrained", path)
     shape = {key: theirs.get(key, default) for key, default in _SHAPE_DEFAULTS.items()}
-    for key, values in (_SUPPORTED | {"n_inner": (None, 4 * shape["n_embd"])}).items():
-        if theirs.get(key, values[0]) not in values:
-            raise ConfigError(
-                f"model.pretrained={config.pretrained} has {key}={theirs[key]}. Name a GPT-2 with {key}={values[0]}."
-            )
+    if key := difference(theirs):
+        raise ConfigError(f"model.pretrained={config.pretrained} has {key}={theirs[key]}, which no GPT-2 has.")
+    for key, size in shape.items():
+        if type(size) is not int or size < 1:
+            raise ConfigError(f"model.pretrained={config.pretrained} has {key}={size!r}, which is not a size.")
     return config.replace(**shape, bias=True, layer_norm_eps=theirs.get("layer_norm_epsilon", 1e-5))
 
 
-@dataclass(frozen=True)
-class PretrainedWeights:
-    """Where each stored tensor lies: its name without the `transformer.` prefix -> (file, key)."""
-
-    tensors: dict[str, tuple[Path, str]]
-
-    @classmethod
-    def open(cls, source: str, skeleton: nn.Module) -> "PretrainedWeights":
-        """Finds the weight files, and checks that they hold every parameter of `skeleton`."""
-        tensors, shapes = {}, {}
-        for key, (path, shape) in stored_tensors(source).items():
-            tensors[key.removeprefix("transformer.")] = (path, key)
-            shapes[key.removeprefix("transformer.")] = shape
-        for name, parameter in skeleton.named_parameters():
-            theirs, transposed, third = stored_as(name)
-            expected = (parameter.shape[0] * (1 if third is None else 3), *parameter.shape[1:])
-            expected = expected[::-1] if transposed else expected
-            if shapes.get(theirs) != expected:
-                raise ConfigError(
-                    f"model.pretrained={source}: its config.json calls for {theirs} of shape {expected}, but the "
-                    f"weights have {shapes.get(theirs, 'none')}. Use the config that was saved with them."
-                )
-        return cls(tensors)
-
-    def read(self, name: str) -> Tensor:
+def conversion(names: Iterable[str], stored: Shapes) -> Conversion:
+    keys, recipes = {key.removeprefix(_PREFIX): key for key in stored}, {}
+    for name in names:
         theirs, transposed, third = stored_as(name)
-        path, key = self.tensors[theirs]
-        with safe_open(path, "pt") as stored:
-            value = stored.get_tensor(key)
-        value = value.t() if transposed else value
-        return (value if third is None else value.chunk(3)[third]).float().contiguous()
+        if theirs in keys:
+            recipe = as_stored(keys[theirs], stored[keys[theirs]])
+            if transposed or third is not None:
+                view = recipe.stand_in().transpose(0, -1)  # which leaves a bias as it is
+                recipe = recipe.viewed_as(view if third is None else view.tensor_split(3)[third])
+            recipes[name] = recipe
+    return Conversion(recipes, spare={key for key in stored if key.endswith(_MASKS)})
+
+
+def stored_shapes(skeleton: nn.Module) -> Shapes:
+    shapes = {}
+    for name, parameter in skeleton.named_parameters():
+        theirs, transposed, third = stored_as(name)
+        shape = (parameter.shape[0] * (1 if third is None else 3), *parameter.shape[1:])
+        shapes[_PREFIX + theirs] = shape[::-1] if transposed else shape
+    return shapes
 
 
 def stored_as(name: str) -> tuple[str, bool, int | None]:
@@ -91,7 +88,7 @@ def stored_as(name: str) -> tuple[str, bool, int | None]:
     return name, False, None
 
 
-def exported_config(config: ModelConfig, end_of_text_id: int | None) -> dict[str, Any]:
+def exported_config(config: ModelConfig) -> dict[str, Any]:
     """The content of their config.json."""
     return {
         "architectures": ["GPT2LMHeadModel"],
@@ -101,22 +98,4 @@ def exported_config(config: ModelConfig, end_of_text_id: int | None) -> dict[str
         "embd_pdrop": config.dropout,
         "resid_pdrop": config.dropout,
         "attn_pdrop": config.dropout if config.attention_dropout is None else config.attention_dropout,
-        "bos_token_id": end_of_text_id,
-        "eos_token_id": end_of_text_id,
     }
-
-
-def exported_weights(weights: Weights) -> dict[str, Tensor]:
-    """Their GPT-2 always has biases, so a model without them gets zeros."""
-    complete = dict(weights)
-    for name, weight in weights.items():
-        if name.endswith(".weight") and not name.startswith(("wte.", "wpe.")):
-            complete.setdefault(name.removesuffix("weight") + "bias", weight.new_zeros(len(weight)))
-    exported = {}
-    for name, weight in complete.items():
-        theirs, transposed, third = stored_as(name)
-        if third == 0:
-            weight = torch.cat([complete[name.replace(".q.", f".{part}.")] for part in "qkv"])
-        if not third:
-            exported[f"transformer.{theirs}"] = (weight.t() if transposed else weight).contiguous()
-    return exported

@@ -1,20 +1,25 @@
 """The family of every class that is built from a config of `transformers`, be it theirs or the user's."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from meshwright.conf.layout import ModelConfig
 from meshwright.models.building import build_skeleton
-from meshwright.models.family import Weights
+from meshwright.models.family import Conversion, Shapes
+from meshwright.models.hub import read_config
 from meshwright.models.own import OwnFamily, find_target
+from meshwright.models.recipes import Recipe
+from meshwright.models.transformers.arguments import with_arguments
+from meshwright.models.transformers.classes import is_theirs, shipped_class, takes_config
+from meshwright.models.transformers.conversion import convert, saved_shapes
+from meshwright.models.transformers.multimodal import keep_text_model
 from meshwright.models.transformers.settings import (
     build_config,
+    changed_source,
     harmless,
-    saved_settings,
-    shipped_class,
-    takes_config,
+    starting_settings,
     whole_settings,
 )
 
@@ -24,35 +29,51 @@ class TransformersFamily(OwnFamily):
         return takes_config(find_target(config)) if trusted else shipped_class(config) is not None
 
     def describe(self, config: ModelConfig, saved: ModelConfig | None) -> ModelConfig:
-        args = saved.args | config.args if saved else saved_settings(config, find_target(config))
-        return super().describe(config.replace(args=args), saved)
+        target = find_target(config)
+        base = saved.args if saved else starting_settings(config, target, read_config(config.pretrained))
+        args = with_arguments(config, target, base)
+        stated = (args.get("text_config") or args).get("vocab_size")
+        if config.pretrained:
+            stated = whole_settings(config.replace(args=args), target, 0).vocab_size
+        return super().describe(config.replace(args=args, vocab_size=stated or config.vocab_size), saved)
 
     def settle(self, config: ModelConfig, vocab_size: int) -> ModelConfig:
         return whole_settings(config, find_target(config), vocab_size)
 
-    def rebuild(self, config: ModelConfig) -> nn.Module:
-        return build_skeleton(lambda: self.construct(config), seed=0)[0]
+    def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
+        from transformers import PreTrainedModel
 
-    def export(self, config: ModelConfig, weights: Weights, end_of_text: int | None) -> tuple[dict[str, Any], Weights]:
-        ends = {} if config.pretrained else {"bos_token_id": end_of_text, "eos_token_id": end_of_text}
-        described = {"architectures": [shipped_class(config).__name__], "dtype": "float32"}
-        return harmless(config.args) | ends | described, weights
+        if not isinstance(skeleton, PreTrainedModel):
+            return super().convert(config, skeleton, stored)
+        return convert(skeleton, stored, multimodal="text_config" in read_config(config.pretrained))
+
+    def rebuild(self, config: ModelConfig) -> nn.Module:
+        return build_skeleton(lambda: self.construct(config), seed=0)[0].float()
+
+    def usual_storage(self, config: ModelConfig, tensors: Shapes) -> tuple[Shapes, Mapping[str, Recipe]]:
+        """As `save_pretrained` stores it, if that loads again. The module's own names always do."""
+        skeleton = self.rebuild(config)
+        stored = saved_shapes(skeleton, tensors)
+        recipes = convert(skeleton, stored, multimodal=False).recipes
+        if {name: recipe.shape for name, recipe in recipes.items()} == tensors:
+            return stored, recipes
+        return super().usual_storage(config, tensors)
+
+    def exported_config(
+        self, config: ModelConfig, source: dict[str, Any] | None, token_ids: Mapping[str, int | None]
+    ) -> dict[str, Any]:
+        target = shipped_class(config)
+        if source:
+            return changed_source(config, target, source)
+        ends = {key: each for key, each in token_ids.items() if not config.pretrained and config.args.get(key) is None}
+        return harmless(config.args) | ends | {"architectures": [target.__name__], "dtype": "float32"}
 
     def construct(self, config: ModelConfig) -> nn.Module:
         target = shipped_class(config) or find_target(config)
         settings = build_config(target, config.args)
-        if getattr(
-            settings.get_text_config(), "attn_logit_softcapping", None
-        ):  # its default attention may drop the cap
-            settings._attn_implementation = "eager"
-        return target(settings)
-
-    def current_names(self, skeleton: nn.Module, keys: Iterable[str]) -> dict[str, str]:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-
-        names = super().current_names(skeleton, keys)
-        for rule in get_model_conversion_mapping(skeleton):
-            if isinstance(rule, WeightRenaming):
-                names |= {rule.rename_source_key(name)[0]: key for name, key in names.items()}
-        return names
+        if getattr(settings.get_text_config(), "attn_logit_softcapping", None):
+            settings._attn_implementation = "eager"  # the default attention may drop the cap
+        model = target(settings)
+        if is_theirs(target) and "text_config" in settings.sub_configs:
+            keep_text_model(model)
+        return model

@@ -1,140 +1,152 @@
-"""Turns `model.args` and a pretrained config.json into a model's settings."""
+"""A model's settings, as plain data that a checkpoint can hold, and as the config that `transformers` builds from."""
 
 import contextlib
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
-
-from meshwright.conf.errors import ConfigError, suggest
+from meshwright.conf.errors import ConfigError
 from meshwright.conf.faults import user_fault
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.hub import fetch_file, read_json
+from meshwright.models.transformers.classes import (
+    PACKAGE,
+    config_class_of,
+    is_causal_class,
+    is_theirs,
+    language_models,
+    may_be_encoder,
+    model_type_of,
+    takes_text_part,
+)
 
-_PACKAGE = "transformers."
-_AUTO = f"{_PACKAGE}AutoModelForCausalLM"
-# Settings that can name code to fetch, or that say nothing of the model.
-_IGNORED = re.compile(r"^_|implementation|^auto_map$|^transformers|dtype$|^architectures$|^use_cache$|^output_")
+Settings = dict[str, Any]
+
+_FLOAT = "__float__"  # {"__float__": "Infinity"} is how their JSON spells one
+# Settings that can name code to fetch, or that say nothing of what the model computes.
+IGNORED = re.compile(
+    rf"^(?!{_FLOAT}$)_|implementation|^transformers"
+    r"|^(auto_map|architectures|(torch_)?dtype|use_cache|return_dict|output_(attentions|hidden_states|router_logits))$"
+)
 _ANY_LENGTH = 2**20  # for a model that sets no limit
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def takes_config(target: Any) -> bool:
-    return isinstance(target, type) and issubclass(target, nn.Module) and bool(getattr(target, "config_class", None))
+def build_config(target: Any, settings: Mapping[str, Any]) -> Any:
+    built = config_class_of(target, settings).from_dict(_with_floats(harmless(settings)))
+    if takes_text_part(target, settings):
+        built = built.get_text_config()
+    built.use_cache = built.get_text_config().use_cache = False
+    return built
 
 
-def with_pretrained_target(config: ModelConfig) -> ModelConfig:
-    """A pretrained model other than GPT-2 names its own class. Only those that `transformers` ships are taken."""
-    if config.target not in (None, _AUTO):
-        return config
-    saved = _read_config(config)
-    kind = saved.get("model_type") or config.args.get("model_type", "")
-    if config.target is None and (kind in ("", "gpt2") or "GPT2LMHeadModel" in (saved.get("architectures") or ())):
-        return config
-    if kind not in (names := _causal_classes()):
-        raise ConfigError(
-            f"model.pretrained={config.pretrained} has model_type={kind}, which is none of the causal language models "
-            "of transformers. Name one that is, or your own class with model._target_."
-        )
-    return config.replace(target=_PACKAGE + names[kind])
+def completed(target: Any, settings: Mapping[str, Any]) -> Settings:
+    """With every default and derived value, under today's names."""
+    return harmless(json.loads(build_config(target, settings).to_json_string()))
 
 
-def saved_settings(config: ModelConfig, target: Any) -> dict[str, Any]:
-    """`args` on top of a pretrained model's settings. Dropout is off unless `args` ask for it, as for GPT-2."""
-    given, saved = dict(config.args), _read_config(config)
-    with _refusing_bad_settings(config):
-        given = {**given.pop("config", {}), **given}  # Hydra's own spelling, with a nested `_target_`
-        defaults = target.config_class()
-    if saved.get("model_type", defaults.model_type) != defaults.model_type and target.__module__.startswith(_PACKAGE):
-        raise ConfigError(
-            f"model.pretrained={config.pretrained} has model_type={saved['model_type']}, but the model is "
-            f"{config.target}. Leave model._target_ unset."
-        )
-    known = {*defaults.to_dict(), *defaults.attribute_map, *saved, "rope_theta", "rope_scaling", "head_dim"}
-    for key in given:
-        if key not in known and not _IGNORED.search(key):
-            raise ConfigError(f"model.args.{key} is not a setting of {config.target}. {suggest(key, known)}")
-    rates = (
-        key for key, rate in (defaults.to_dict() | saved).items() if _DROPOUT.search(key) and isinstance(rate, float)
-    )
-    return saved | dict.fromkeys(rates, 0.0) | given
+def harmless(settings: Mapping[str, Any]) -> Settings:
+    return {
+        key: harmless(item) if isinstance(item, Mapping) else item
+        for key, item in settings.items()
+        if not IGNORED.search(str(key))
+    }
 
 
 @contextlib.contextmanager
-def _refusing_bad_settings(config: ModelConfig) -> Iterator[None]:
+def refusing_bad_settings(config: ModelConfig) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:  # each config checks itself in its own way
-        raise ConfigError(f"model.args do not describe a {config.target}: {user_fault(error)}") from error
+        given = f"The config.json of {config.pretrained} and model.args" if config.pretrained else "model.args"
+        raise ConfigError(f"{given} do not describe a {config.target}: {user_fault(error)}") from error
+
+
+def starting_settings(config: ModelConfig, target: Any, saved: Settings) -> Settings:
+    """What `args` go on top of: a pretrained model's config.json, with dropout off as for GPT-2."""
+    kind = model_type_of(saved) if saved.get("model_type") else config.args.get("model_type", "")
+    if is_theirs(target):
+        if target.__name__ not in language_models().values():
+            raise ConfigError(f"model._target_={config.target} is not a causal language model. Name a ...ForCausalLM.")
+        if saved.get("model_type") == target.config_class.model_type and language_models().get(kind) != target.__name__:
+            kind = saved["model_type"]
+        elif kind not in ("", None, target.config_class.model_type) and language_models().get(kind) != target.__name__:
+            given = f"model.pretrained={config.pretrained} has " if saved else "model.args."
+            raise ConfigError(
+                f"{given}model_type={kind}, but the model is {config.target}. Leave model._target_ unset."
+            )
+    if saved.get("quantization_config") or config.args.get("quantization_config"):
+        raise ConfigError(f"model.pretrained={config.pretrained} is quantised. Name the model in floating point.")
+    with refusing_bad_settings(config):
+        typed = {key: item for key, item in (saved | {"model_type": kind}).items() if item or key != "model_type"}
+        whole = completed(target, {key: item for key, item in typed.items() if key != "quantization_config"})
+    return merged(whole if saved else typed, _no_dropout(whole))
 
 
 def whole_settings(config: ModelConfig, target: Any, vocab_size: int) -> ModelConfig:
     """`args` becomes the model's whole config, so that a checkpoint needs neither the hub nor its defaults."""
-    if target.__module__.startswith(_PACKAGE) and target.__name__ not in _causal_classes().values():
-        raise ConfigError(f"model._target_={config.target} is not a causal language model. Name a ...ForCausalLM.")
-    with _refusing_bad_settings(config):
+    with refusing_bad_settings(config):
         settings = config.args
         if not config.pretrained:  # the default special tokens are those of another tokenizer
-            special = (
-                key
-                for key in target.config_class().to_dict()
-                if key.endswith(("bos_token_id", "eos_token_id", "pad_token_id"))
-            )
-            settings = dict.fromkeys(special) | {"vocab_size": vocab_size} | settings
+            defaults = config_class_of(target, settings)().to_dict()
+            fitted = dict.fromkeys(key for key in defaults if key.endswith(_TOKEN_IDS)) | {"vocab_size": vocab_size}
             if config.n_positions != ModelConfig.model_fields["n_positions"].default:
-                settings = {"max_position_embeddings": config.n_positions} | settings
-        built = build_config(target, settings)
-    args = {key: item for key, item in json.loads(built.to_json_string()).items() if not _IGNORED.search(key)}
+                fitted["max_position_embeddings"] = config.n_positions
+            aliases = target.config_class.attribute_map
+            fitted = {aliases.get(key, key): item for key, item in fitted.items()}
+            settings = merged({"text_config": fitted} if "text_config" in defaults else fitted, settings)
+        built, args = build_config(target, settings), completed(target, settings)
+        text = built.get_text_config()
+        positions, vocab_size = getattr(text, "max_position_embeddings", None) or 0, text.vocab_size
     if "quantization_config" in args:
         raise ConfigError(f"model.pretrained={config.pretrained} is quantised. Name the model in floating point.")
-    if target.config_class.model_type in _masked_classes() and not getattr(built, "is_decoder", True):
+    if may_be_encoder(target) and not getattr(built, "is_decoder", True):
         raise ConfigError(f"{config.target} is an encoder, which sees later tokens. Set model.args.is_decoder=true.")
-    text = built.get_text_config()
-    positions = getattr(text, "max_position_embeddings", None) or _ANY_LENGTH
-    name = _PACKAGE + target.__name__ if target.__module__.startswith(_PACKAGE) else config.target
-    return config.replace(target=name, args=args, vocab_size=text.vocab_size, n_positions=positions)
+    if is_theirs(target) and not is_causal_class(target) and (text is built or built.is_encoder_decoder):
+        raise ConfigError(f"{config.target} is not a causal language model, and has none inside that reads text alone.")
+    name = PACKAGE + target.__name__ if is_theirs(target) else config.target
+    positions = positions if positions > 0 else _ANY_LENGTH
+    return config.replace(target=name, args=args, vocab_size=vocab_size, n_positions=positions)
 
 
-def shipped_class(config: ModelConfig) -> Any:
-    """The class, if it is a causal language model of `transformers` itself, and else None. A checkpoint may name it."""
-    package, _, name = (config.target or "").rpartition(".")
-    if f"{package}." != _PACKAGE or name not in _causal_classes().values():
-        return None
-    import transformers
-
-    return getattr(transformers, name)
-
-
-def build_config(target: Any, settings: Mapping[str, Any]) -> Any:
-    built = target.config_class.from_dict(harmless(settings))
-    built.use_cache = False
-    return built
+def changed_source(config: ModelConfig, target: Any, source: Settings) -> Settings:
+    """A pretrained model's config.json as it came, unless `args` changed it. It never names code."""
+    source = {key: item for key, item in source.items() if key != "auto_map"}
+    changes = differences(completed(target, starting_settings(config, target, source)), config.args)
+    if not changes:
+        return source
+    typed = source | {"model_type": model_type_of(source)}
+    whole = json.loads(config_class_of(target, typed).from_dict(_with_floats(harmless(typed))).to_json_string())
+    whole |= {key: source[key] for key in ("architectures", "dtype", "torch_dtype", "use_cache") if key in source}
+    part = whole["text_config"] if takes_text_part(target, typed) else whole
+    part |= {key: config.args[key] for key in changes}
+    return whole
 
 
-def harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: harmless(item) if isinstance(item, Mapping) else item
-        for key, item in settings.items()
-        if not _IGNORED.search(str(key))
-    }
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    both = copy.deepcopy(dict(base))
+    for key, item in changes.items():
+        nested = isinstance(item, Mapping) and isinstance(both.get(key), Mapping)
+        both[key] = merged(both[key], item) if nested else copy.deepcopy(item)
+    return both
 
 
-def _read_config(config: ModelConfig) -> dict[str, Any]:
-    path = config.pretrained and fetch_file("model.pretrained", config.pretrained, "config.json")
-    return read_json("model.pretrained", path) if path else {}
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
+    return {key for key in after if key not in before or before[key] != after[key]}
 
 
-def _masked_classes() -> Mapping[str, str]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+def _no_dropout(settings: Settings) -> Settings:
+    rates: Settings = {key: 0.0 for key, rate in settings.items() if _DROPOUT.search(key) and isinstance(rate, float)}
+    nested = {key: _no_dropout(item) for key, item in settings.items() if isinstance(item, dict)}
+    kinds = {key: {"model_type": settings[key]["model_type"]} for key in nested if settings[key].get("model_type")}
+    return rates | {key: kinds.get(key, {}) | inner for key, inner in nested.items() if inner}
 
-    return MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-
-def _causal_classes() -> Mapping[str, str]:
-    try:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    except ImportError as error:
-        raise ConfigError("This model needs Hugging Face's transformers. Run: pip install transformers") from error
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+def _with_floats(item: Any) -> Any:
+    if isinstance(item, dict):
+        return float(item[_FLOAT]) if _FLOAT in item else {key: _with_floats(each) for key, each in item.items()}
+    return list(map(_with_floats, item)) if isinstance(item, list) else item

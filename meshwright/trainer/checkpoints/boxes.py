@@ -22,6 +22,10 @@ class Box(NamedTuple):
     def whole(cls, name: str, values: Tensor) -> "Box":
         return cls(name, tuple(values.shape), (0,) * values.dim(), values)
 
+    @property
+    def region(self) -> tuple[slice, ...]:
+        return tuple(slice(first, first + size) for first, size in zip(self.offsets, self.values.shape, strict=True))
+
 
 def slot_boxes(prefix: str, slot: Slot, at: Coordinate, flat: Tensor, held: range, wanted: range) -> Iterator[Box]:
     """Views of the slot's elements within `wanted`. `flat` is the bucket's elements in `held`."""

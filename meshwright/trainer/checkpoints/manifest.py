@@ -10,10 +10,9 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
-from meshwright.trainer.data.tokenizers import HubTokenizer
 
 FORMAT = 1
-MANIFEST, TOKENIZER = "checkpoint.json", "tokenizer.json"
+MANIFEST = "checkpoint.json"
 # Tensors are named by one of these prefixes and the model's own name for the parameter.
 WEIGHTS, OPTIMIZER_STATE = "model.", "optimizer.{}."
 UPDATES, LOSS_SCALE = "optimizer.updates", "optimizer.loss_scale_history"
@@ -87,8 +86,3 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest.step
-
-    def tokenizer(self) -> HubTokenizer | None:
-        if TOKENIZER not in self.manifest.files:
-            return None
-        return HubTokenizer((self.path / TOKENIZER).read_bytes().decode(), self.manifest.end_of_text)

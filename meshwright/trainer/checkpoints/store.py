@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.checkpoints.manifest import MANIFEST, TOKENIZER, Checkpoint, Checksum, DamagedError, Manifest
-from meshwright.trainer.data.tokenizers import Tokenizer
+from meshwright.trainer.checkpoints.manifest import MANIFEST, Checkpoint, Checksum, DamagedError, Manifest
 
 Notify = Callable[[str], None]
 
@@ -64,15 +63,16 @@ class CheckpointStore:
             if later > step:
                 path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
 
-    def commit(self, staging: Path, ranks: int, manifest: Manifest, tokenizer: Tokenizer | None, keep: int) -> Path:
+    def commit(self, staging: Path, ranks: int, manifest: Manifest, attach: Callable[[Path], None], keep: int) -> Path:
         """Completes a checkpoint whose shards every rank has written. Only then are older ones dropped."""
         from meshwright.trainer.checkpoints.shards import merge_indexes
 
         staged, final = step_folder(staging, manifest.step), step_folder(self.path, manifest.step)
         manifest.files = merge_indexes(staged, ranks)
-        if tokenizer is not None:
-            _write(staged / TOKENIZER, tokenizer.portable().definition)
-            manifest.files[TOKENIZER] = Checksum.of(staged / TOKENIZER)
+        attach(staged)
+        for path in sorted(path for path in staged.iterdir() if path.name not in manifest.files):
+            sync(path)
+            manifest.files[path.name] = Checksum.of(path)
         _write(staged / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
         sync(staged)
         staged.rename(final)

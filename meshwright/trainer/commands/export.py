@@ -1,52 +1,39 @@
 """`meshwright export`."""
 
-import json
-import shutil
 import tempfile
 from pathlib import Path
 
 from rich.console import Console
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from meshwright.conf.errors import ConfigError, RunError
-from meshwright.models.families import family_of
+from meshwright.conf.schema import Exporting
+from meshwright.trainer.checkpoints.exporting import write_export
 from meshwright.trainer.checkpoints.model import SavedModel
 
 
-def export(checkpoint: str | Path, folder: str | Path, tokenizer: str | None, console: Console) -> Path:
+def export(checkpoint: str | Path, folder: str | Path, options: Exporting, console: Console) -> Path:
+    def say(message: str) -> None:
+        console.print(message, soft_wrap=True)
+
     target = Path(folder).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(
             f"{folder} exists and is not an empty folder. Choose another, so that nothing is overwritten."
         )
-    model = SavedModel.find(checkpoint, tokenizer, lambda message: console.print(message, soft_wrap=True))
-    config = model.checkpoint.manifest.model
-    described, weights = family_of(config, trusted=False).export(config, model.weights(), model.end_of_text_id)
-    texts = {"config.json": json.dumps(described, indent=2)}
-    if model.tokenizer is not None:
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
-            "model_input_names": ["input_ids", "attention_mask"],
-            "model_max_length": config.n_positions,
-            "clean_up_tokenization_spaces": False,
-            "bos_token": model.tokenizer.end_of_text,
-            "eos_token": model.tokenizer.end_of_text,
-        }
-        texts |= {"tokenizer.json": model.tokenizer.definition, "tokenizer_config.json": json.dumps(settings, indent=2)}
+    model = SavedModel.find(checkpoint, options.tokenizer, say)
     try:
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target) as name:  # a failed export leaves no half of a model
-            scratch = Path(name)
-            for filename, text in texts.items():
-                (scratch / filename).write_bytes(text.encode())
-            save_file(dict(weights), scratch / "model.safetensors", {"format": "pt"})
-            shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # it is written for its owner alone
-            for path in list(scratch.iterdir()):
+        with tempfile.TemporaryDirectory(dir=target) as scratch:  # a failed export leaves no half of a model
+            write_export(model, Path(scratch), options.dtype)
+            for path in list(Path(scratch).iterdir()):
                 path.rename(target / path.name)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise RunError(f"{folder} cannot be written: {error}.") from error
-    console.print(f"Exported step {model.checkpoint.step} to {target}.", soft_wrap=True)
-    if model.tokenizer is None:
-        console.print("The run trained on token ids, so there is no tokenizer. --tokenizer adds one.", soft_wrap=True)
+    say(f"Exported step {model.checkpoint.step} to {target}.")
+    if not (target / "tokenizer_config.json").exists():
+        say("The run trained on token ids, so there is no tokenizer. --tokenizer adds one.")
+    elif model.config.pretrained and model.origin.storage is None and options.tokenizer is None:
+        say(
+            f"This checkpoint has no chat template or other settings of its tokenizer. Add them with --tokenizer {model.config.pretrained}."
+        )
     return target

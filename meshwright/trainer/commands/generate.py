@@ -1,5 +1,6 @@
 """`meshwright generate`."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from rich.progress import track
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Sampling
+from meshwright.models.predicting import Predictor
 from meshwright.trainer.checkpoints.model import SavedModel
 from meshwright.trainer.data.tokenizers import HubTokenizer
 
@@ -15,25 +17,31 @@ from meshwright.trainer.data.tokenizers import HubTokenizer
 def generate(checkpoint: str | Path, sampling: Sampling, tokenizer_name: str | None, console: Console) -> str:
     """The prompt and its continuation, which ends early at the tokenizer's end-of-text token."""
     saved = SavedModel.find(checkpoint, tokenizer_name, lambda message: console.print(message, soft_wrap=True))
-    config, tokenizer, end = saved.checkpoint.manifest.model, saved.tokenizer, saved.end_of_text_id
+    config, tokenizer = saved.config, saved.tokenizer
     if tokenizer is None:
         raise ConfigError(f"{checkpoint} was trained on token ids and has no tokenizer. Name one with --tokenizer.")
     prompt = _encode(tokenizer, sampling.prompt, config.vocab_size or 0)
-    start = prompt or [end if end is not None else int(next(iter(tokenizer.encode(["\n"])[0]), 0))]
+    end = tokenizer.index(tokenizer.end_of_text)
+    start = prompt if prompt[: len(tokenizer.prefix)] == tokenizer.prefix else tokenizer.prefix + prompt
+    start = start or [end if end is not None else int(next(iter(tokenizer.encode(["\n"])[0]), 0))]
     # Positions past the training length are untrained, unless the model came with them.
     context = config.n_positions if config.pretrained else saved.checkpoint.manifest.settings["data.seq_len"]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    module, known, generator = saved.module().to(device), tokenizer.vocab_size, torch.Generator()
-    generator.manual_seed(sampling.seed)
+    predictor, generator = Predictor(saved.module().to(device), context), torch.Generator().manual_seed(sampling.seed)
+    ends, known = {end, *_stop_tokens(saved)}, tokenizer.vocab_size
     new: list[int] = []
-    with torch.inference_mode():
-        for _ in track(range(sampling.tokens), "", console=console, transient=True, disable=not console.is_terminal):
-            output = module(torch.tensor([(start + new)[-context:]], device=device))
-            logits = getattr(output, "logits", output)[0, -1, :known]
-            if (chosen := _sample(logits.double().cpu(), sampling, generator)) == end:
-                break
-            new.append(chosen)
+    for _ in track(range(sampling.tokens), "", console=console, transient=True, disable=not console.is_terminal):
+        if (chosen := _sample(predictor.next_logits(start + new)[:known].double().cpu(), sampling, generator)) in ends:
+            break
+        new.append(chosen)
     return tokenizer.decode(prompt + new)
+
+
+def _stop_tokens(saved: SavedModel) -> list[int]:
+    """A chat model's generation config names its end of turn."""
+    content = saved.origin.files.get("generation_config.json") if saved.tokenizer_name is None else None
+    ends = json.loads(content or "{}").get("eos_token_id")
+    return ends if isinstance(ends, list) else [ends]
 
 
 def _encode(tokenizer: HubTokenizer, prompt: str, vocab_size: int) -> list[int]:

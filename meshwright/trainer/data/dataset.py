@@ -55,6 +55,16 @@ class Batches(Protocol):
         """Every validation sample once. The last batch is filled up with ignored targets."""
 
 
+class Unread:
+    """The data of a job that is only planned."""
+
+    def training_batch(self, step: int) -> Batch:
+        raise RuntimeError("this job was prepared without its data")
+
+    def validation_batches(self, size: int) -> Iterator[Batch]:
+        yield self.training_batch(0)
+
+
 @dataclass(frozen=True)
 class Split:
     """A range of a stream. Its sample i is its tokens i*T to i*T+T inclusive."""

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import tokenizers
 
 from meshwright.conf.errors import ConfigError
-from meshwright.models.hub import find_file, read_json, require_file
+from meshwright.models.hub import require_file, tokenizer_files
 
 _GPT2_END_OF_TEXT = "<|endoftext|>"
+_SETTINGS = "tokenizer_config.json"
 
 
 class Tokenizer(Protocol):
@@ -80,6 +81,7 @@ class CharTokenizer:
 class HubTokenizer:
     definition: str  # the text of a tokenizer.json
     end_of_text: str | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict, compare=False)  # the rest of it, such as its chat template
 
     @classmethod
     def load(cls, key: str, source: str) -> "HubTokenizer":
@@ -89,11 +91,39 @@ class HubTokenizer:
             library = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise ConfigError(f"{key}={source}: {path} is not a tokenizer ({error}).") from error
-        settings = find_file(key, source, "tokenizer_config.json")
-        end = (read_json(key, settings).get("eos_token") if settings else None) or _GPT2_END_OF_TEXT
-        end = end["content"] if isinstance(end, dict) else end
+        files = tokenizer_files(key, source)
+        try:
+            end = cls("", None, files).special_tokens.get("eos_token", _GPT2_END_OF_TEXT)
+        except (ValueError, TypeError) as error:
+            raise ConfigError(
+                f"{key}={source}: a settings file of its tokenizer is not valid JSON ({error})."
+            ) from error
         added = {token.content for token in library.get_added_tokens_decoder().values()}
-        return cls(library.to_str(), end if end in added else None)
+        return cls(library.to_str(), end if end in added else None, files)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return {**json.loads(self.files.get(_SETTINGS, "{}"))}
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`."""
+        named = {**json.loads(self.files.get("special_tokens_map.json", "{}"))}
+        named |= {name: each for name, each in self.settings.items() if each is not None}
+        spelled = {name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()}
+        return {name: each for name, each in spelled.items() if name.endswith("_token") and isinstance(each, str)}
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """What the tokenizer puts before a text: its BOS, or nothing."""
+        encoding = self._library.encode(self.end_of_text or self.token(self.vocab_size - 1) or "a")
+        return encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
+
+    def token(self, index: int) -> str | None:
+        return self._library.id_to_token(index)
+
+    def index(self, token: str | None) -> int | None:
+        return None if token is None else self._library.token_to_id(token)
 
     @cached_property
     def _library(self) -> tokenizers.Tokenizer:

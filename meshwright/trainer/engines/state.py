@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from meshwright.models.family import ModelSource, initial_regions
 from meshwright.strategies.ir.mesh import Coordinate
 from meshwright.strategies.ir.stage_graph import Slot
 from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
@@ -27,6 +28,14 @@ class Holding(NamedTuple):
     flat: Tensor
     held: range
     own: range
+
+
+def fill_initial(model: ModelSource, slot: Slot, at: Coordinate, flat: Tensor, held: range) -> None:
+    """Reads no more of a stored parameter than this rank holds."""
+    if boxes := list(slot_boxes("", slot, at, flat, held, held)):
+        values = initial_regions(model, slot.parameter.name, slot.parameter.shape, [box.region for box in boxes])
+        for box, value in zip(boxes, values, strict=True):
+            box.values.copy_(value)
 
 
 class EngineState(ABC):

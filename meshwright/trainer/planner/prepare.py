@@ -14,7 +14,7 @@ from meshwright.conf.schema import Config
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.checkpoints.manifest import Checkpoint
 from meshwright.trainer.job.checks import check_machine, checked
-from meshwright.trainer.job.job import Job, compile_job, draft
+from meshwright.trainer.job.job import Job, compile_job, draft, outline
 from meshwright.trainer.job.notices import notices
 from meshwright.trainer.planner.fitting import does_not_fit, overflow
 from meshwright.trainer.planner.hardware import check_cluster
@@ -36,12 +36,13 @@ def prepare(
     start: Checkpoint | None = None,
     local_ranks: int | None = None,
 ) -> PlannedJob:
-    """Without `to_launch`, the plan may be for more ranks, or other devices, than this machine has.
+    """Without `to_launch`, it needs no weights or data, and may be for other devices than this machine has.
 
     `local_ranks` is this machine's share of a job on several.
     """
     check_cluster(given)
-    drafted = draft(checked(given, to_launch, local_ranks), console, start)
+    config = checked(given, to_launch, local_ranks)
+    drafted = draft(config, console, start) if to_launch else outline(config, console)
     module, ranking = drafted.model.skeleton(), None
     with compiling():
         if given.parallel.searched:
@@ -52,8 +53,8 @@ def prepare(
                 raise ConfigError(does_not_fit(module, config, needed))
     if to_launch:
         check_machine(config, local_ranks or plan.mesh.size)
-    said = tuple(notices(given, config, plan))
-    return PlannedJob(**vars(replace(drafted, config=config)), plan=plan, ranking=ranking, notices=said)
+    said = (*drafted.notices, *notices(given, config, plan))
+    return PlannedJob(**vars(replace(drafted, config=config, notices=said)), plan=plan, ranking=ranking)
 
 
 @contextlib.contextmanager

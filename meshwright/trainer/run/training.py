@@ -1,6 +1,7 @@
 """A training run across its attempts: where it starts, its checkpoints, and its restarts."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from rich.console import Console
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.schema import Config
 from meshwright.trainer.checkpoints.agreement import allowed_changes, settings_of
+from meshwright.trainer.checkpoints.attachments import attach
 from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.checkpoints.store import CheckpointStore, Notify, find_checkpoint
@@ -78,7 +80,8 @@ class TrainingRun:
             end_of_text=end_of_text,
             files={},
         )
-        return self.store.commit(job.staging, job.plan.mesh.size, manifest, job.tokenizer, config.checkpoint.keep)
+        rest = functools.partial(attach, tokenizer=job.tokenizer, origin=job.origin)
+        return self.store.commit(job.staging, job.plan.mesh.size, manifest, rest, config.checkpoint.keep)
 
     def rewind(self, start: Checkpoint | None) -> None:
         """Leaves the folder as it was at `start`, ready for another attempt."""

@@ -13,7 +13,7 @@ from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
 from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.engines.protocol import EngineSetup
-from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding
+from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding, fill_initial
 from meshwright.trainer.transport.protocol import Transport
 
 
@@ -22,13 +22,11 @@ def starting_weight(
 ) -> nn.Parameter:
     """A rank's mp shard. DeepSpeed makes its own copies from it, so a checkpoint's weights go in before it starts."""
     local = torch.empty(parameter.placements.local_shape(parameter.shape, at), dtype=parameter.dtype)
+    slot, everything = Slot(parameter, local.shape, 0), range(local.numel())
     if reader is None:
-        local.copy_(parameter.placements.take(setup.model.initial_weight(parameter.name, parameter.shape), at))
+        fill_initial(setup.model, slot, at, local.view(-1), everything)
     else:
-        everything = range(local.numel())
-        reader.fill(
-            list(slot_boxes(WEIGHTS, Slot(parameter, local.shape, 0), at, local.view(-1), everything, everything))
-        )
+        reader.fill(list(slot_boxes(WEIGHTS, slot, at, local.view(-1), everything, everything)))
     return nn.Parameter(local)
 
 

@@ -13,7 +13,7 @@ from meshwright.strategies.ir.stage_graph import Bucket
 from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
 from meshwright.trainer.engines.protocol import EngineSetup
-from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding
+from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding, fill_initial
 from meshwright.trainer.optim.protocol import Step
 from meshwright.trainer.transport.protocol import Transport
 
@@ -41,7 +41,8 @@ class RankState(EngineState):
         self._pieces = self._cut_for_updates()
         if setup.start is None:
             for bucket, flat in zip(self.buckets, self.weights, strict=True):
-                self._initialise(bucket, flat)
+                for slot in bucket.slots:
+                    fill_initial(setup.model, slot, self.at, flat, self.held(bucket, 3))
         else:
             from meshwright.trainer.checkpoints.shards import ShardReader  # slow to import
 
@@ -68,17 +69,6 @@ class RankState(EngineState):
 
     def held(self, bucket: Bucket, from_stage: int) -> range:
         return bucket.held(from_stage, self.at.dp, self.mesh.dp)
-
-    def _initialise(self, bucket: Bucket, flat: Tensor) -> None:
-        """One parameter at a time, so that a rank never holds the whole model."""
-        held = self.held(bucket, 3)
-        for slot in bucket.slots:
-            start, stop = max(slot.offset, held.start), min(slot.end, held.stop)
-            if start < stop:
-                parameter = slot.parameter
-                whole = self.setup.model.initial_weight(parameter.name, parameter.shape)
-                local = parameter.placements.take(whole, self.at).view(-1)
-                flat[start - held.start : stop - held.start] = local[start - slot.offset : stop - slot.offset]
 
     def local_weights(self, transport: Transport) -> dict[str, Tensor]:
         found = {}
