@@ -19,6 +19,13 @@ SETTINGS = [
 ]
 
 
+def assert_their_loss(theirs, *overrides):
+    job = prepare(load_config([*SETTINGS, *overrides]))
+    tokens, targets = job.data.training_batch(1).values()
+    expected = torch.nn.functional.cross_entropy(theirs(tokens).logits.flatten(0, 1), targets.flatten())
+    assert run_plan(job).rows[0]["loss"] == pytest.approx(expected.item(), rel=1e-6)
+
+
 @pytest.fixture
 def theirs():
     return random_transformers_gpt2(n_layer=2, n_positions=16, vocab_size=257)
@@ -27,16 +34,21 @@ def theirs():
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
 def test_imported_weights_give_their_loss(theirs, shard_size):
     theirs.save_pretrained("saved", max_shard_size=shard_size)
-    job = prepare(load_config([*SETTINGS, *layout(mp=2, pp=2)]))
-    tokens, targets = job.data.training_batch(1).values()
-    expected = torch.nn.functional.cross_entropy(theirs(tokens).logits.flatten(0, 1), targets.flatten())
-    assert run_plan(job).rows[0]["loss"] == pytest.approx(expected.item(), rel=1e-6)
+    assert_their_loss(theirs, *layout(mp=2, pp=2))
+
+
+@pytest.mark.parametrize(
+    "variant", [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}, {"n_inner": 40}]
+)
+def test_a_variant_of_gpt2_gives_their_loss(variant):
+    theirs = random_transformers_gpt2(n_layer=2, n_positions=16, vocab_size=257, **variant)
+    theirs.save_pretrained("saved")
+    assert_their_loss(theirs)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"activation_function": "relu"}, "activation_function=relu"),
         ({"model_type": "llama"}, "model_type=llama"),
         ({"n_layer": 3}, r"calls for h\.2\.ln_1\.weight"),
         ({"n_positions": 32}, r"wpe\.weight of shape \(32, 24\), but the weights have \(16, 24\)"),

@@ -14,7 +14,7 @@ _ALIGNMENT = 8  # entries of a row, for torch's grouped product
 
 
 def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    ranked, order = choices.flatten().sort(stable=True)
+    ranked, order = choices.contiguous().view(-1).sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True, out_int32=True)
     return order.view(choices.shape), ends
 

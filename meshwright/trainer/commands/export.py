@@ -33,7 +33,6 @@ def export(checkpoint: str | Path, folder: str | Path, options: Exporting, conso
     if not (target / "tokenizer_config.json").exists():
         say("The run trained on token ids, so there is no tokenizer. --tokenizer adds one.")
     elif model.config.pretrained and model.origin.storage is None and options.tokenizer is None:
-        say(
-            f"This checkpoint has no chat template or other settings of its tokenizer. Add them with --tokenizer {model.config.pretrained}."
-        )
+        source = model.config.pretrained
+        say(f"This checkpoint lacks its tokenizer's settings, such as a chat template. --tokenizer {source} adds them.")
     return target
