@@ -68,7 +68,7 @@ class RunFolder:
         """Saves the config with every automatic value settled, and the plan with its predictions."""
         self._write_config(job.config)
         predicted = (forecast or Forecast.of(job.config, job.plan)).to_json()
-        self.write_json("plan.json", job.plan.to_json() | {"predicted": predicted})
+        self.write_json("plan.json", job.plan.to_json() | {"notices": job.notices, "predicted": predicted})
 
     def predicted(self) -> dict[str, Any]:
         return json.loads((self.path / "plan.json").read_bytes())["predicted"]
