@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from meshwright.conf.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
-    from meshwright.api import compare, compile_plan, export, fetch, fetch_shards, generate, train
+    from meshwright.api import compare, compile_plan, evaluate, export, fetch, fetch_shards, generate, train
     from meshwright.passes import split_program
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "RunError",
     "compare",
     "compile_plan",
+    "evaluate",
     "export",
     "fetch",
     "fetch_shards",

@@ -13,6 +13,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Exporting, Sampling
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.commands import compare as compare_command
+from meshwright.trainer.commands import evaluate as evaluate_command
 from meshwright.trainer.commands import export as export_command
 from meshwright.trainer.commands import generate as generate_command
 from meshwright.trainer.commands import train as train_command
@@ -39,12 +40,23 @@ def compare(*overrides: str, config_dir: Folder = None) -> list[Verdict]:
     return compare_command.compare(*load_comparison(overrides, config_dir), make_console(quiet=True))
 
 
+def evaluate(*overrides: str, config_dir: Folder = None) -> evaluate_command.Score | None:
+    """None on the later ranks of a torchrun job."""
+    return evaluate_command.evaluate(load_config(overrides, config_dir), make_console(quiet=True))
+
+
 def export(
-    checkpoint: str | Path, folder: str | Path, *, tokenizer: str | None = None, dtype: str | None = None
+    checkpoint: str | Path,
+    folder: str | Path,
+    *,
+    tokenizer: str | None = None,
+    dtype: str | None = None,
+    merge: bool = False,
+    base: Folder = None,
 ) -> Path:
-    """Writes a checkpoint, or a run folder's newest, in the form that `transformers` loads."""
-    options = validate(Exporting, {"tokenizer": tokenizer and str(tokenizer), "dtype": dtype})
-    return export_command.export(checkpoint, folder, options, make_console(quiet=True))
+    """Writes a checkpoint, or a run folder's newest, in the form that `transformers` or PEFT loads."""
+    given = {"tokenizer": tokenizer and str(tokenizer), "dtype": dtype, "merge": merge, "base": base and str(base)}
+    return export_command.export(checkpoint, folder, validate(Exporting, given), make_console(quiet=True))
 
 
 def generate(
@@ -56,10 +68,16 @@ def generate(
     top_k: int = _SAMPLING.top_k,
     seed: int = _SAMPLING.seed,
     tokenizer: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    base: Folder = None,
 ) -> str:
     """The prompt and its continuation, sampled from a checkpoint or from a run folder's newest."""
     options = {"prompt": prompt, "tokens": tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
-    return generate_command.generate(checkpoint, validate(Sampling, options), tokenizer, make_console(quiet=True))
+    sampling = validate(Sampling, options | {"chat": chat, "system": system})
+    return generate_command.generate(
+        checkpoint, sampling, tokenizer, make_console(quiet=True), str(base) if base else None
+    )
 
 
 def fetch(names: Sequence[str], *overrides: str, step: int = 1, config_dir: Folder = None) -> dict[str, Tensor]:

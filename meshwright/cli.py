@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from meshwright.conf.compose import list_override, load_comparison, load_config, validate
+from meshwright.conf.compose import list_override, load_comparison, load_config, text_override, validate
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.help import help_text
 from meshwright.conf.schema import Config, Exporting, Sampling
@@ -20,6 +20,8 @@ _SAMPLING_HELP = {
     "temperature": "0 always takes the likeliest token (default: %(default)s)",
     "top_k": "choose among this many of the likeliest tokens (default: all)",
     "seed": "the same seed gives the same text (default: %(default)s)",
+    "chat": "take the prompt as a user's turn, and print the answer",
+    "system": "with --chat, the system's turn",
 }
 
 
@@ -55,6 +57,28 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _eval(arguments: argparse.Namespace) -> int:
+    folders = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
+    if len(folders) > 1:
+        raise ConfigError(f"eval takes KEY=VALUE overrides and one checkpoint, but got {' '.join(folders)}.")
+    overrides = [text_override("checkpoint.resume", x) if x in folders else x for x in arguments.overrides]
+    config = load_config(overrides, arguments.config_dir)
+    from meshwright.trainer.commands.evaluate import evaluate
+    from meshwright.trainer.report.console import make_console
+
+    evaluate(config, make_console())
+    return 0
+
+
+def _data(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.overrides, arguments.config_dir)
+    from meshwright.trainer.commands.data import show_data
+    from meshwright.trainer.report.console import make_console
+
+    show_data(config, max(0, arguments.samples), make_console())
+    return 0
+
+
 def _sweep(arguments: argparse.Namespace) -> int:
     strategies = getattr(arguments, "strategy", None)
     overrides = arguments.overrides + ([list_override("compare.strategies", strategies)] if strategies else [])
@@ -85,7 +109,7 @@ def _generate(arguments: argparse.Namespace) -> int:
     from meshwright.trainer.commands.generate import generate
     from meshwright.trainer.report.console import make_console
 
-    print(generate(arguments.checkpoint, sampling, arguments.tokenizer, make_console(stderr=True)))
+    print(generate(arguments.checkpoint, sampling, arguments.tokenizer, make_console(stderr=True), arguments.base))
     return 0
 
 
@@ -107,14 +131,23 @@ def _parser() -> argparse.ArgumentParser:
         ("train", _train, "train a model"),
         ("compare", _compare, "prove that a layout gives one device's result"),
         ("plan", _plan, "show how a job would run, without starting it"),
+        ("eval", _eval, "score a checkpoint or a pretrained model on the validation data"),
+        ("data", _data, "show samples with their counted tokens, and totals"),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", **style)
         command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         command.add_argument("--config-dir", metavar="FOLDER", help="a folder of your own config groups")
-        command.add_argument(
-            "-m", "--multirun", dest="run", action="store_const", const=_sweep, help="run every combination of KEY=A,B"
-        )
+        if run not in (_eval, _data):
+            command.add_argument(
+                "-m",
+                "--multirun",
+                dest="run",
+                action="store_const",
+                const=_sweep,
+                help="run every combination of KEY=A,B",
+            )
         command.set_defaults(run=run)
+    commands.choices["data"].add_argument("--samples", type=int, default=2, help="how many to show (default: 2)")
     commands.choices["compare"].add_argument(
         "--strategy", action="append", metavar="OVERRIDES", help="compare these overrides too; may be repeated"
     )
@@ -127,12 +160,16 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", **style)
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest")
         command.add_argument("--tokenizer", metavar="NAME", help="for a run on token ids: bytes, or a name or folder")
+        command.add_argument("--base", metavar="NAME", help="the pretrained model of a LoRA run, if it has moved")
         command.set_defaults(run=run)
     commands.choices["export"].add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     commands.choices["export"].add_argument("--dtype", help="float32, bfloat16 or float16 (default: the source's)")
+    commands.choices["export"].add_argument("--merge", action="store_true", help="merge LoRA into a whole model")
     for name, text in _SAMPLING_HELP.items():
         flag, default = f"--{name.replace('_', '-')}", Sampling.model_fields[name].default
-        commands.choices["generate"].add_argument(flag, default=default, help=text)
+        commands.choices["generate"].add_argument(
+            flag, default=default, help=text, action="store_true" if default is False else "store"
+        )
     summary = "watch runs in a browser"
     command = commands.add_parser("dashboard", help=summary, description=f"{summary.capitalize()}.", **style)
     command.add_argument("folder", nargs="?", metavar="FOLDER", help="holds the runs (default: outputs, or else here)")

@@ -29,6 +29,7 @@ from meshwright.conf.schema import Config
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _PREAMBLE = re.compile(r"\A(?:(?:#(?! *@).*|%YAML.*|[ \t]*|---[ \t]*)\n)*")
+_PATH_KEYS, _QUOTES = ("data.path", "data.val_path"), "'\""  # they take a path, or a list of them
 _NO_PACKAGE = "An experiment's file must begin with the line '# @package _global_'. Add it."
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"), provider="meshwright")
@@ -185,7 +186,9 @@ def _spelled_for_hydra(override: str, groups: dict[str, list[str]]) -> str:
         if value not in groups[key] and value != "null":
             raise ConfigError(f"{key}={value} is not a known preset. {suggest(value, groups[key])}")
         return f"{key}={value}"
-    if key in _TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
+    if key in _PATH_KEYS and re.fullmatch(r"\[[^]]*\]", value) and not Path(value).exists():
+        value = f"[{','.join(_quoted(each.strip().strip(_QUOTES)) for each in value[1:-1].split(',') if each.strip())}]"
+    elif key in _TEXT_KEYS and value != "null" and not value.startswith(tuple(_QUOTES)):
         value = _quoted(value)
     with contextlib.suppress(HydraException):  # Hydra reports bad syntax itself, when it composes
         if OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override():
@@ -208,3 +211,4 @@ def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 _TEXT_KEYS = {key for key, kind in _keys(Config) if kind is str or set(typing.get_args(kind)) == {str, type(None)}}
+_TEXT_KEYS |= {*_PATH_KEYS}

@@ -20,6 +20,8 @@ examples:
   meshwright plan model=gpt2_xl parallel.mp=2 parallel.pp=4
   meshwright plan model=gpt2_xl cluster=a100 parallel=auto parallel.devices=16 passes.amp.dtype=bf16
   meshwright train data.path=book.txt parallel.dp=2 run.dir=runs/book checkpoint.resume=auto
+  meshwright train experiment=chat_lora data.path=chats.jsonl
+  meshwright eval runs/book
   meshwright train -m parallel.dp=1,2 parallel.pp=1,2 optim.lr=3e-4,1e-3
   meshwright dashboard runs
   meshwright generate runs/book --prompt "Once upon a time"

@@ -21,6 +21,24 @@ Share = Annotated[float, Field(gt=0, le=1)]
 _SEARCHABLE = ("dp", "mp", "pp", "micro_batch_size", "schedule", "chunks", "stage_layers")
 
 
+class LoraConfig(Section):
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    targets: tuple[str, ...] | str | None = None
+    dropout: Fraction = 0.0
+    modules_to_save: tuple[str, ...] = ()  # which train whole
+    pretrained: str | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.rank is not None or self.pretrained is not None
+
+    @property
+    def scale(self) -> float:
+        assert self.alpha is not None and self.rank is not None, "it must be settled"
+        return self.alpha / self.rank
+
+
 class ModelConfig(Section):
     """GPT-2 of this shape, unless `_target_` names another model, which `args` then describe."""
 
@@ -39,14 +57,28 @@ class ModelConfig(Section):
     unused_tensors: tuple[str, ...] = ()  # patterns of stored names that the model may have no place for
     target: str | None = Field(default=None, alias="_target_")
     args: dict[str, Any] = Field(default={})
+    freeze: tuple[str, ...] = ()
+    lora: LoraConfig = LoraConfig()
+    _folder: str | None = PrivateAttr(None)
+
+    @property
+    def source(self) -> str | None:
+        """Where the pretrained model's files are. Those of a checkpoint lie in a cache."""
+        return self._folder or self.pretrained
+
+    def read_from(self, folder: str | None) -> "ModelConfig":
+        twin = self.model_copy()
+        twin._folder = None if folder == self.pretrained else folder
+        return twin
 
     @model_serializer(mode="wrap")
     def _as_typed(self, dump: Callable[["ModelConfig"], dict[str, Any]]) -> dict[str, Any]:
         """GPT-2's checkpoints get none of the later keys, so that every release of their format reads them."""
         values = dump(self)
         target, args = values.pop("target"), values.pop("args")
-        if not self.unused_tensors:
-            del values["unused_tensors"]
+        for key in ("unused_tensors", "freeze", "lora"):
+            if getattr(self, key) == ModelConfig.model_fields[key].default:
+                del values[key]
         return values if target is None else values | {"_target_": target, "args": args}
 
 

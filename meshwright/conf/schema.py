@@ -7,17 +7,41 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from meshwright.conf.layout import ClusterConfig, ModelConfig, ParallelConfig, RulesConfig
 from meshwright.conf.section import Fraction, Section
 
+Paths = str | Annotated[tuple[str, ...], Field(min_length=1)]
+
+
+def listed(paths: Paths | None) -> tuple[str, ...]:
+    return () if paths is None else (paths,) if isinstance(paths, str) else paths
+
+
+def spelled(paths: Paths | None) -> str:
+    return "(built in)" if paths is None else paths if isinstance(paths, str) else f"[{','.join(paths)}]"
+
+
+class MixPart(Section):
+    path: Paths
+    weight: PositiveFloat
+
 
 class DataConfig(Section):
-    path: str | None = None
-    val_path: str | None = None
-    text_field: str = "text"
+    path: Paths | None = None
+    mix: tuple[MixPart, ...] = ()
+    val_path: Paths | None = None  # each is a validation set
+    text_field: str | None = "text"
     prompt_field: str | None = None
     completion_field: str | None = None
     tokenizer: str | None = None
+    chat_template: str | None = None
+    bin_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    packing: Literal["stream", "documents", "none"] | None = None
     seq_len: PositiveInt | None = None
     shuffle: bool = True
     val_fraction: Fraction = 0.01
+
+    @property
+    def label(self) -> str:
+        """The setting that names the training data."""
+        return "data.mix" if self.mix else f"data.path={spelled(self.path)}"
 
 
 class TrainConfig(Section):
@@ -83,6 +107,7 @@ class DeepSpeedConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 500
     keep: NonNegativeInt = 2
+    keep_best: bool = False
     resume: str | None = None
 
 
@@ -130,6 +155,8 @@ class Sampling(Section):
     temperature: NonNegativeFloat = 0.8
     top_k: NonNegativeInt = 0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    chat: bool = False
+    system: str | None = None
 
 
 class Exporting(Section):
@@ -137,6 +164,8 @@ class Exporting(Section):
 
     tokenizer: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    merge: bool = False
+    base: str | None = None
 
 
 class Config(Section):

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
+from meshwright.models import adapter_files
 from meshwright.models.family import Family
 from meshwright.models.gpt2.family import GPT2Family
 from meshwright.models.gpt2.stored import difference
-from meshwright.models.hub import read_config
+from meshwright.models.hub import find_file, read_config
 from meshwright.models.own import OwnFamily
 from meshwright.models.transformers.classes import AUTO, shipped_class, with_pretrained_target
 from meshwright.models.transformers.family import TransformersFamily
@@ -25,14 +27,19 @@ def describe_model(config: ModelConfig, saved: ModelConfig | None) -> ModelConfi
         if resumed.target == saved.target and (saved.target is None or shipped_class(saved)):
             return family_of(resumed).describe(resumed, saved)
     if config.target in (None, AUTO):
-        theirs = read_config(config.pretrained)
+        theirs = read_config(config.source)
+        if not theirs and config.source and find_file("model.pretrained", config.source, adapter_files.SETTINGS):
+            raise ConfigError(
+                f"model.pretrained={config.pretrained} is a LoRA adapter. Give it as model.lora.pretrained, and its "
+                "base as model.pretrained."
+            )
         if config.target or not _is_built_in(config, theirs):
             config = with_pretrained_target(config, theirs)
     return family_of(config).describe(config, None)
 
 
 def _is_built_in(config: ModelConfig, theirs: dict[str, Any]) -> bool:
-    """A stored GPT-2 that ours cannot compute, or that `args` change, goes to the class of `transformers`."""
+    """A stored GPT-2 that ours cannot compute, that `args` change, or that gets adapters, goes to their class."""
     if not theirs:
         return "model_type" not in config.args
-    return not config.args and difference(theirs) is None
+    return not (config.args or config.lora.is_on) and difference(theirs) is None

@@ -3,7 +3,7 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
 from meshwright.models.families import describe_model, family_of
 from meshwright.models.family import Conversion, ModelSource, Shapes, initial_regions
-from meshwright.models.hub import SETTINGS_FILES, find_files, tokenizer_files
+from meshwright.models.hub import SETTINGS_FILES, find_files, read_config, tokenizer_files
 from meshwright.models.origin import Origin, Storage, persistent_buffers, with_buffers
 from meshwright.models.recipes import Recipe, Region, Shape
 from meshwright.models.stored import StoredTensors
@@ -46,10 +46,10 @@ class LoadedSource:
 
 def load_pretrained(config: ModelConfig, drawn: ModelSource) -> tuple[ModelSource, Origin, list[str]]:
     """Also gives the notices. Of the weights, it reads only those that are stored twice."""
-    assert config.pretrained is not None
-    stored, skeleton = StoredTensors.open(config.pretrained), drawn.skeleton()
+    assert config.source is not None
+    stored, skeleton = StoredTensors.open(config.source), drawn.skeleton()
     shapes, read = {key: entry.shape for key, entry in stored.entries.items()}, stored.reader()
-    conversion = family_of(config).convert(config, skeleton, shapes)
+    conversion = _with_added_tokens(config, skeleton, family_of(config).convert(config, skeleton, shapes))
     weights = list(_match_parameters(config, skeleton, conversion, stored))
     own_buffers = persistent_buffers(skeleton)
     kept = [(name, conversion.recipes[name]) for name in own_buffers if name in conversion.recipes]
@@ -77,10 +77,24 @@ def load_pretrained(config: ModelConfig, drawn: ModelSource) -> tuple[ModelSourc
             name for name, recipe in weights if recipe.kind == "row_zeroed"
         },
     }
+    grown = {key: recipe.shape for _, recipe in weights if recipe.kind == "grown" for key in recipe.sources()}
+    said[f"has fewer than {config.vocab_size or 0:,} tokens, so {{}} gains rows, which start as the mean."] = {*grown}
     notices = [f"{config.pretrained} {text.format(_listed(names))}" for text, names in said.items() if names]
-    storage = Storage({key: entry for key, entry in stored.entries.items() if key not in cut}, weights + kept)
-    origin = Origin(buffers, storage, {key: read(key) for key in sorted(spare)}, _settings_files(config.pretrained))
+    entries = {key: x._replace(shape=grown.get(key, x.shape)) for key, x in stored.entries.items() if key not in cut}
+    storage = Storage(entries, weights + kept)
+    origin = Origin(buffers, storage, {key: read(key) for key in sorted(spare)}, _settings_files(config.source))
     return LoadedSource(drawn, buffers, dict(reversed(weights)), stored), origin, notices
+
+
+def _with_added_tokens(config: ModelConfig, skeleton: nn.Module, conversion: Conversion) -> Conversion:
+    theirs, recipes = read_config(config.source), dict(conversion.recipes)
+    rows = (theirs.get("text_config") or theirs).get("vocab_size", 0)
+    for name, weight in skeleton.named_parameters(remove_duplicate=False):
+        old = recipes.get(name)
+        is_table = old and old.kind in ("stored", "row_zeroed") and old.shape == (rows, *weight.shape[1:])
+        if old and is_table and len(weight) == config.vocab_size and len(weight) > rows:
+            recipes[name] = Recipe("grown", tuple(weight.shape), (old,))
+    return replace(conversion, recipes=recipes)
 
 
 def _match_parameters(

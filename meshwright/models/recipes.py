@@ -16,7 +16,7 @@ Region = tuple[slice, ...]  # one for each dim, with its start and its stop
 class Recipe:
     """Plain data, which a checkpoint holds as JSON."""
 
-    kind: Literal["stored", "joined", "viewed", "row_zeroed"]
+    kind: Literal["stored", "joined", "viewed", "row_zeroed", "grown"]
     shape: Shape
     parts: tuple["Recipe", ...] = ()
     key: str = ""  # of the stored tensor
@@ -37,6 +37,11 @@ class Recipe:
         if self.kind == "row_zeroed":
             rows = torch.arange(region[0].start, region[0].stop)
             return self.parts[0].read(stored, region).masked_fill((rows == self.at)[:, None], 0)
+        if self.kind == "grown":  # a new token starts as the mean of the others, which changes the loss least
+            old, own = self.parts[0].read(stored), region[0]
+            added = max(0, own.stop - max(own.start, len(old)))
+            mean = old.mean(0, dtype=torch.float64) if added else old[0]
+            return torch.cat([old[own].float(), mean.float().expand(added, *old.shape[1:])])[:, *region[1:]]
         pieces, start, wanted = [], 0, region[self.at]
         for part in self.parts:
             within = slice(max(wanted.start - start, 0), min(wanted.stop - start, part.shape[self.at]))

@@ -2,7 +2,8 @@
 
 import functools
 import zipfile
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -43,7 +44,11 @@ class StoredTensors:
 
     @classmethod
     def open(cls, source: str) -> "StoredTensors":
-        opened = cls([path.absolute() for path in _weight_files(source)], {})
+        return cls.of(f"{_KEY}={source}", _weight_files(source))
+
+    @classmethod
+    def of(cls, label: str, paths: Sequence[Path]) -> "StoredTensors":
+        opened = cls([path.absolute() for path in paths], {})
         for number, path in enumerate(opened.paths):
             try:
                 found = opened._list(number)
@@ -51,9 +56,9 @@ class StoredTensors:
                 cause = f"is damaged ({str(error).partition(chr(10))[0][:200]}). Fetch it again"
                 if path.suffix != ".safetensors":
                     cause = "is damaged, or holds something other than named tensors, which is never loaded"
-                raise ConfigError(f"{_KEY}={source}: {path} {cause}.") from error
+                raise ConfigError(f"{label}: {path} {cause}.") from error
             if twice := found.keys() & opened.entries.keys():
-                raise ConfigError(f"{_KEY}={source} has {min(twice)} in two of its files. Save the model again.")
+                raise ConfigError(f"{label} has {min(twice)} in two of its files. Save the model again.")
             opened.entries.update(found)
         return opened
 
@@ -64,6 +69,13 @@ class StoredTensors:
         """Gives a stored tensor by its key. A file stays mapped only while this or one of its tensors lives."""
         opened = functools.cache(self._open)
         return lambda key: opened(self.paths[self.entries[key].file])(key)
+
+    def checksum(self, keys: Iterable[str]) -> int:
+        """Of these tensors' values, however they are spread over files."""
+        total = 0
+        for key in sorted(keys):
+            total = zlib.crc32(self.reader()(key).contiguous().view(-1).view(torch.uint8).numpy().data, total)
+        return total
 
     def _open(self, path: Path) -> Callable[[str], Tensor]:
         if path.suffix == ".safetensors":

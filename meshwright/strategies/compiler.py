@@ -8,8 +8,10 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.capture import GRADIENT_PREFIX, capture
+from meshwright.strategies.capture.documents import keep_documents_apart
 from meshwright.strategies.capture.mixtures import watch_mixtures
 from meshwright.strategies.capture.tracing import TraceSetting
+from meshwright.strategies.cost.flops import training_ratio
 from meshwright.strategies.deadlock import prove_free_of_deadlock
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
 from meshwright.strategies.differentiate.fetch import fetch_parameters
@@ -56,7 +58,9 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         validates=is_users and bool(config.data.val_fraction or config.data.val_path),
     )
     model.mesh = mesh
-    watch_mixtures(model, config.loss.balance)
+    if config.data.packing == "documents":
+        keep_documents_apart(model)
+    watch_mixtures(model, config.loss.balance, by_records=config.data.packing in ("documents", "none"))
     repeat_shared_heads(model)
     derived = derive_rules(model) if config.rules.mp == "auto" and mesh.mp > 1 else ()
     place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp)
@@ -118,6 +122,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         low_precision=_low_precision(model),
         tf32=config.run.tf32 and config.device == "cuda",
         skipped_passes=passes.skipped,
+        training_ratio=training_ratio(model),
         needs_targets=model.needs_targets,
         derived_rules=derived,
         expert_layers=tuple(model.expert_layers()),

@@ -105,6 +105,7 @@ class Plan:
     low_precision: torch.dtype | None  # the 16-bit type that the model computes in, if any
     tf32: bool
     skipped_passes: tuple[str, ...] = ()  # enabled, but they do not apply on this engine
+    training_ratio: float = 3  # the model's arithmetic in a step, as a multiple of its forward's
     needs_targets: bool = False  # the model gives all its logits only if it is passed `targets`
     derived_rules: tuple[ShardRule, ...] = ()  # what rules=auto chose
     expert_layers: tuple[str, ...] = ()  # names the mixtures of experts whose load a step reports
@@ -120,6 +121,11 @@ class Plan:
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters.values())
+
+    @property
+    def training_flops(self) -> float:
+        """Of one micro-batch of every dp rank. Recomputation counts as nothing."""
+        return self.training_ratio * sum(stage.flops for stage in self.stages)
 
     def variant(self, rank: int) -> Variant:
         return self.stages[self.mesh.coordinate(rank).pp].variants[self.mesh.index_in_replica(rank)]

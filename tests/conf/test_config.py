@@ -94,7 +94,7 @@ def test_rate_schedules(schedule, rates):
 def test_the_docs_name_every_key():
     pages = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
     leaves = [key.rpartition(".")[2] for key, _ in _keys(Config)]
-    assert [leaf for leaf in leaves if not re.search(rf"`(\w+\.)?{leaf}[`=.]", pages)] == []
+    assert [leaf for leaf in leaves if not re.search(rf"`(\w+\.)*{leaf}[`=.]", pages)] == []
 
 
 def test_the_config_example_in_the_docs():

@@ -46,7 +46,10 @@ def test_they_stay_as_they_were_and_the_rest_matches(overrides):
     job = small_job(MODEL, *overrides)
     assert_matches_reference(job)
     weights = run_plan(job).weights
-    assert {name for name, x in weights.items() if not x.equal(job.model.initial_weight(name, x.shape))} == TRAINED
+    initial = {name: job.model.initial_weight(name, x.shape).to(x.dtype) for name, x in weights.items()}
+    assert {name for name, x in weights.items() if not x.equal(initial[name])} == TRAINED
+    narrow = {name for name, x in weights.items() if x.dtype == torch.bfloat16}
+    assert narrow == (weights.keys() - TRAINED if job.plan.low_precision else set())
 
 
 def test_they_cost_no_weight_gradient():

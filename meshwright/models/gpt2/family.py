@@ -68,4 +68,4 @@ class GPT2Family:
     def exported_config(
         self, config: ModelConfig, source: dict[str, Any] | None, token_ids: Mapping[str, int | None]
     ) -> dict[str, Any]:
-        return source or exported_config(config) | dict(token_ids)
+        return source | {"vocab_size": config.vocab_size} if source else exported_config(config) | dict(token_ids)

@@ -45,8 +45,8 @@ def difference(theirs: Mapping[str, Any]) -> str | None:
 
 def pretrained_config(config: ModelConfig) -> ModelConfig:
     """`config` with the shape of the model that it names."""
-    assert config.pretrained is not None
-    path = require_file("model.pretrained", config.pretrained, "config.json", "Name a saved GPT-2 model.")
+    assert config.source is not None
+    path = require_file("model.pretrained", config.source, "config.json", "Name a saved GPT-2 model.")
     theirs = read_json("model.pretrained", path)
     shape = {key: theirs.get(key, default) for key, default in _SHAPE_DEFAULTS.items()}
     if key := difference(theirs):

@@ -19,6 +19,7 @@ from meshwright.models.transformers.settings import (
     build_config,
     changed_source,
     harmless,
+    merged,
     starting_settings,
     whole_settings,
 )
@@ -30,7 +31,7 @@ class TransformersFamily(OwnFamily):
 
     def describe(self, config: ModelConfig, saved: ModelConfig | None) -> ModelConfig:
         target = find_target(config)
-        base = saved.args if saved else starting_settings(config, target, read_config(config.pretrained))
+        base = saved.args if saved else starting_settings(config, target, read_config(config.source))
         args = with_arguments(config, target, base)
         stated = (args.get("text_config") or args).get("vocab_size")
         if config.pretrained:
@@ -38,6 +39,11 @@ class TransformersFamily(OwnFamily):
         return super().describe(config.replace(args=args, vocab_size=stated or config.vocab_size), saved)
 
     def settle(self, config: ModelConfig, vocab_size: int) -> ModelConfig:
+        if config.pretrained and vocab_size > (config.vocab_size or vocab_size):
+            larger = {"vocab_size": vocab_size}
+            config = config.replace(
+                args=merged(config.args, {"text_config": larger} if "text_config" in config.args else larger)
+            )
         return whole_settings(config, find_target(config), vocab_size)
 
     def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
@@ -45,7 +51,7 @@ class TransformersFamily(OwnFamily):
 
         if not isinstance(skeleton, PreTrainedModel):
             return super().convert(config, skeleton, stored)
-        return convert(skeleton, stored, multimodal="text_config" in read_config(config.pretrained))
+        return convert(skeleton, stored, multimodal="text_config" in read_config(config.source))
 
     def rebuild(self, config: ModelConfig) -> nn.Module:
         return build_skeleton(lambda: self.construct(config), seed=0)[0].float()

@@ -9,11 +9,12 @@ from meshwright.conf.errors import ConfigError, suggest
 from meshwright.strategies.capture.faults import refusal, where
 from meshwright.strategies.capture.recorder import LAYER
 from meshwright.strategies.capture.sameness import first_difference, first_with_other_numbers
-from meshwright.strategies.capture.samples import MixedError, follow_samples, unique_batch_size
+from meshwright.strategies.capture.samples import follow_samples, unique_batch_size
 from meshwright.strategies.capture.tracing import Trace, TraceSetting, trace
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, op_name, prune, site, value
 from meshwright.strategies.ir.model_graph import ModelGraph
+from meshwright.strategies.place.following import MixedError
 
 GRADIENT_PREFIX = "grad:"
 _ONE_MICRO_BATCH = (

@@ -16,15 +16,9 @@ from torch import Tensor, fx
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import backward_nodes, is_linear_in
 from meshwright.strategies.ir.graph import ancestors, arguments, named, operands, shape_of, value
+from meshwright.strategies.place.following import Along, MixedError
 from meshwright.strategies.place.signatures import signature_of
 from meshwright.strategies.torch_private import aten
-
-
-class Along(NamedTuple):
-    """Entry i of this dim belongs to sample `i // run % batch`."""
-
-    dim: int
-    run: int
 
 
 class Single(NamedTuple):
@@ -39,11 +33,6 @@ class Whole(enum.Enum):
 
 
 Samples = Along | Single | Whole | None  # None: the same whatever the data
-
-
-class MixedError(Exception):
-    def __init__(self, node: fx.Node) -> None:
-        self.node = node
 
 
 _SUMS = {aten.sum, aten.matmul, aten.mm, aten.bmm, ops.linear}

@@ -104,8 +104,6 @@ def _trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting, wi
 
 
 def _check_parameters(model: nn.Module) -> None:
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise ConfigError("The model has no parameter that trains. Leave at least one with requires_grad=True.")
     for name, each in (*model.named_modules(), *model.named_parameters()):
         if torch_private.has_backward_hooks(each):
             raise refusal(None, f"{name or 'it'} has a backward hook, which a graph cannot keep. {_NO_HOOKS}")

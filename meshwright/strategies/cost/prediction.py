@@ -52,9 +52,8 @@ class PlanCosts:
         return step_time(self.plan, self.ranks, machine)
 
     def mfu(self, machine: Machine, seconds: float) -> float:
-        """As a run measures it: backward counts as two forwards, and recomputation as nothing."""
         plan = self.plan
-        flops = 3 * sum(stage.flops for stage in plan.stages) * plan.micro_batches
+        flops = plan.training_flops * plan.micro_batches
         return flops / (seconds * plan.mesh.size * machine.peak_flops[2 if plan.low_precision else 4])
 
 

@@ -33,6 +33,8 @@ def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
         fault = f"ZeRO-{stage} (passes.sharding.stage={stage}) under parallel.pp={parallel.pp}. Use stage 0 or 1"
     elif others := [axis for axis in Mesh.of(parallel).split_axes if axis not in ("dp", "mp")]:
         fault = f"parallel.{others[0]}. Leave it at 1"
+    elif config.data.packing == "documents":
+        fault = "data.packing=documents. Set data.packing=none"
     elif config.optim.name != "adamw":
         fault = f"optim.name={config.optim.name}. Set optim.name=adamw"
     else:

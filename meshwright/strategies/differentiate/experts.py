@@ -3,7 +3,7 @@
 from torch import fx
 
 from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms
-from meshwright.strategies.ir.graph import Role, arguments, placements, shape_of
+from meshwright.strategies.ir.graph import Role, arguments, operands, placements, shape_of
 from meshwright.strategies.ir.model_graph import Source
 from meshwright.strategies.kernels import experts
 from meshwright.strategies.torch_private import aten
@@ -35,5 +35,6 @@ def lower_experts(builder: LocalBuilder, node: fx.Node) -> Lowered:
 
 def lower_count(builder: LocalBuilder, node: fx.Node) -> Lowered:
     choices, count, name = arguments(node)
-    builder.sums.append((name, builder.call(experts.count, builder.local[choices], count), placements(node)))
+    counted = [builder.local[x] for x in operands(node)[1:]]
+    builder.sums.append((name, builder.call(experts.count, builder.local[choices], count, *counted), placements(node)))
     return None, None

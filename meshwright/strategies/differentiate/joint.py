@@ -92,14 +92,16 @@ class _ChunkWalk:
         """Emits the chunk's backward, and returns its terms of the parameters' gradients."""
         builder = self.builder
         builder.local = self.local
-        for node, gradient in self._receive("gradient", self.chunk.sent, Role.BACKWARD).items():
+        for node, gradient in self._receive(
+            "gradient", [*filter(builder.needs_gradient, self.chunk.sent)], Role.BACKWARD
+        ).items():
             self.terms[node].append(Term(gradient, _dual(placements(node))))
         for node in reversed(self.pullbacks):
             role = Role.BACKWARD if builder.sources[node] is Source.ACTIVATION else Role.WEIGHT
             with builder.at(site(node), chunk=self.chunk.index, role=role):
                 self._fetch_gradient(node)
                 self._pull_back(node, loss_scale)
-        for node in self.chunk.received:
+        for node in filter(builder.needs_gradient, self.chunk.received):
             with builder.at(site(node), chunk=self.chunk.index, role=Role.BACKWARD):
                 gradient = self._total(node, _dual(placements(node)))
                 builder.call(ops.write, gradient, f"send:gradient:{node.name}")

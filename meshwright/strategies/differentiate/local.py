@@ -33,7 +33,7 @@ def pair_terms(inputs: Sequence[fx.Node], terms: Sequence[fx.Node | None]) -> Te
 class LocalBuilder(Builder):
     def __init__(self, stage: StageGraph, model: ModelGraph) -> None:
         super().__init__(stage.graph)
-        self.stage = stage
+        self.stage, self.length = stage, value(model.inputs("batch")["tokens"]).shape[1]
         self.sources, self.trained = model.sources(), model.trained()
         self.in_backward = backward_nodes(model.graph.nodes)
         self.local: dict[fx.Node, Any] = {}  # of the chunk at hand: placed node -> its local node, or a list of them
@@ -108,6 +108,10 @@ class LocalBuilder(Builder):
         samples = node.meta.get("samples", (0, whole[0], 1))  # capture leaves it out where it can only be so
         micro_batch = self.read("micro_batch", INDEX, Role.FORWARD) if samples else 0
         starts = [self.start(placements(like), dim) for dim in range(len(whole))]
+        if held := node.meta.get("reordered"):
+            order = self.read("constant:sequence_order", TensorSpec((1, self.length), torch.int64), Role.SETUP)
+            with self.at(role=Role.SETUP):
+                starts[held.dim] = self.call(shards.reordered_start, starts[held.dim], shape[held.dim], order, held.run)
         with self.at(role=Role.SETUP):  # as a tensor, so that layers differ only in their inputs
             number = self.call(aten.full.default, [], site, dtype=torch.int64, device=torch.device("meta"))
         with self.at(role=Role.FORWARD):

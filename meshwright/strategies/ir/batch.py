@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from meshwright.strategies.ir.mesh import AXES, Mesh, Placements, Shard
 
-FIELDS = {"tokens": ("samples", "sequence"), "targets": ("samples", "sequence")}  # with the names of their dims
+# With the names of their dims. The last two come with whole records: a token's place in its own, and that one's number.
+FIELDS = dict.fromkeys(("tokens", "targets", "positions", "documents"), ("samples", "sequence"))
 
 
 def field_placements(name: str, shape: Sequence[int], mesh: Mesh) -> Placements:

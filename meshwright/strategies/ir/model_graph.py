@@ -1,14 +1,15 @@
 """The model and its loss as one forward graph on global tensors."""
 
+import dataclasses
 import enum
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import arguments, operands, value
+from meshwright.strategies.ir.graph import Site, TensorSpec, arguments, operands, value
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.torch_private import aten
 
@@ -48,13 +49,28 @@ class ModelGraph:
     layers: tuple[str, ...]  # the module paths of the repeated blocks
     modules: tuple[str, ...]  # every module that ran, in the order that their outputs appear
     constants: dict[str, Tensor]
-    mesh: Mesh = field(default_factory=Mesh)
-    replicated_ops: dict[str, str] = field(default_factory=dict)  # module -> an op there that gathers its inputs
+    mesh: Mesh = dataclasses.field(default_factory=Mesh)
+    replicated_ops: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # module -> an op there that gathers its inputs
     notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
     needs_targets: bool = False  # its forward gives all the logits only if it is passed `targets`
+    sequence_order: Tensor | None = None  # the token of a sample that each entry of its sequence holds, if not its own
 
     def inputs(self, kind: str) -> dict[str, fx.Node]:
         return {node.meta[kind]: node for node in self.graph.find_nodes(op="placeholder") if kind in node.meta}
+
+    def add_input(self, kind: str, name: str, like: Tensor) -> fx.Node:
+        """Or finds it. `like` is a constant's value."""
+        if name not in self.inputs(kind):
+            with self.graph.inserting_after(max(self.graph.find_nodes(op="placeholder"))):
+                node = self.graph.placeholder(name)
+            node.meta.update({kind: name, "val": TensorSpec.of(like).empty(), "site": Site(module=name)})
+            self.constants.update({name: like} if kind == "constant" else {})
+        return self.inputs(kind)[name]
+
+    def field(self, name: str) -> fx.Node:
+        return self.add_input("batch", name, value(self.inputs("batch")["tokens"]))
 
     @property
     def loss(self) -> fx.Node:

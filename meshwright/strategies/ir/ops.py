@@ -46,9 +46,9 @@ def experts(x: Tensor, choices: Tensor, weight: Tensor, summed: bool) -> Tensor:
     return expert_kernels.expert_product(x, *expert_kernels.route(choices, len(weight)), weight, summed)
 
 
-def count_choices(choices: Tensor, experts: int, name: str) -> Tensor:
-    """Adds how often each expert was chosen to the step's count under this name."""
-    return expert_kernels.count(choices, experts)
+def count_choices(choices: Tensor, experts: int, name: str, counted: Tensor | None = None) -> Tensor:
+    """Adds how often each expert was chosen to the step's count under this name. Padding is not `counted`."""
+    return expert_kernels.count(choices, experts, counted)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -86,18 +86,22 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    spans: Tensor | None = None,
+    key_order: Tensor | None = None,
 ) -> Tensor:
     """Stays opaque until it is bound to a device's kernel. `rate` and `site` are as for `dropout`.
 
     k and v may have fewer heads than q. A causal query sees `window` keys, its own included. Scores are squeezed to
     within `softcap` by a tanh. `sinks` gives each head one more score in its softmax, which has no value.
+    `spans` has each query's first and last key, of those that `key_order` picks from k and v.
     """
     if q.is_meta:
         return q.new_empty((*q.shape[:-1], v.shape[-1]))
-    if window is None and softcap is None and sinks is None:
+    if window is None and softcap is None and sinks is None and spans is None:
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    k, v = (x if key_order is None else x.index_select(2, key_order) for x in (k, v))
     qkv, mask = (q, k, v) if sinks is None else (q, k, v, sinks), mask if mask is None else additive_mask(mask, q.dtype)
-    return explicit_attention(qkv, mask, causal, scale, window=window, softcap=softcap)
+    return explicit_attention(qkv, mask, causal, scale, window=window, softcap=softcap, spans=spans)
 
 
 def incoming_gradient(result: Tensor) -> Tensor:

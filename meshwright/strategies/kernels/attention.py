@@ -1,8 +1,9 @@
 """Torch's fused attention kernels behind one signature, and the explicit form that exact dropout needs.
 
 `qkv` are (batch, heads, positions, width), and k and v may have fewer heads, each shared by a group of queries. A
-mask is additive. `window` is how many keys a causal query sees, its own included. A fused forward returns its output,
-then whatever its backward needs.
+mask is additive. `window` is how many keys a causal query sees, its own included. `spans` (samples, queries, 2) has
+each query's first key and its own, where those are not 0 and its index. A fused forward returns its output, then
+whatever its backward needs.
 """
 
 import math
@@ -23,11 +24,15 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
 
 
-def hidden_keys(queries: range, keys: range, window: int | None, device: torch.device) -> Tensor:
+def hidden_keys(
+    queries: range, keys: range, window: int | None, device: torch.device, spans: Tensor | None = None
+) -> Tensor:
     """Which keys lie after a query, or too far before it."""
     rows, columns = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
-    distance = rows.unsqueeze(-1) - columns
-    return distance < 0 if window is None else (distance < 0) | (distance >= window)
+    own = None if spans is None else spans[:, None, queries.start : queries.stop]
+    distance = (rows if own is None else own[..., 1]).unsqueeze(-1) - columns
+    hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+    return hidden if own is None else hidden | (columns < own[..., :1])
 
 
 def explicit_attention(
@@ -39,6 +44,7 @@ def explicit_attention(
     boost: Tensor | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    spans: Tensor | None = None,
 ) -> Tensor:
     """A fourth entry of `qkv` holds each head's sink: a score that takes part in the softmax and has no value."""
     q, k, v, *sinks = qkv
@@ -47,7 +53,9 @@ def explicit_attention(
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
     if causal:
-        scores = scores.masked_fill(hidden_keys(range(q.shape[2]), range(k.shape[2]), window, q.device), -math.inf)
+        scores = scores.masked_fill(
+            hidden_keys(range(q.shape[2]), range(k.shape[2]), window, q.device, spans), -math.inf
+        )
     if mask is not None:
         blind = (mask == -math.inf).all(-1, keepdim=True)  # such a query gives zeros, as in torch's kernels
         scores = scores + mask.masked_fill(blind, 0)
@@ -72,7 +80,7 @@ def cpu_attention_backward(
 def flash_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None, window: int | None = None) -> Tensors:
     lengths = (qkv[0].shape[2], qkv[1].shape[2])
     out, log_sum, state, unused, _ = torch_private.cuda_flash_attention(
-        *_swap_heads(dense_rows(qkv)), None, None, *lengths, 0.0, causal, False, scale=scale, **_window_sizes(window)
+        *_swap_heads(dense_rows(qkv)), None, None, *lengths, 0.0, causal, False, scale=scale, **window_sizes(window)
     )
     return out.transpose(1, 2), log_sum, state, unused
 
@@ -90,7 +98,7 @@ def flash_attention_backward(
     tensors, lengths = _swap_heads(dense_rows([gradient, *qkv, out])), (qkv[0].shape[2], qkv[1].shape[2])
     return _swap_heads(
         torch_private.cuda_flash_attention_backward(
-            *tensors, log_sum, None, None, *lengths, 0.0, causal, state, unused, scale=scale, **_window_sizes(window)
+            *tensors, log_sum, None, None, *lengths, 0.0, causal, state, unused, scale=scale, **window_sizes(window)
         )
     )
 
@@ -144,7 +152,7 @@ def _swap_heads(tensors: Tensors) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _window_sizes(window: int | None) -> dict[str, int]:
+def window_sizes(window: int | None) -> dict[str, int]:
     return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 

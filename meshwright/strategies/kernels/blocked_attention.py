@@ -13,7 +13,7 @@ from meshwright.strategies.kernels.attention import hidden_keys
 
 Tensors = Sequence[Tensor]
 _SCORES = {"cpu": 2**20, "cuda": 2**27, "meta": 2**27}  # in a block
-_FEWEST_QUERIES = 32
+_FEWEST_QUERIES, _MOST_WITH_SPANS = 32, 128
 
 
 def blocked_attention(
@@ -23,11 +23,12 @@ def blocked_attention(
     scale: float | None,
     window: int | None = None,
     softcap: float | None = None,
+    spans: Tensor | None = None,
 ) -> Tensors:
     q, _, v, *sinks = qkv
     out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[-1]).transpose(1, 2)
     log_sums = q.new_empty(q.shape[:-1], dtype=_wide(q))
-    for queries, keys, scores, _ in _blocks(qkv, mask, causal, scale, window, softcap):
+    for queries, keys, scores, _ in _blocks(qkv, mask, causal, scale, window, softcap, spans):
         log_sum = scores.logsumexp(-1)
         log_sum = torch.logaddexp(log_sum, sinks[0].to(log_sum).unsqueeze(-1)) if sinks else log_sum
         log_sums[:, :, queries] = log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)  # a query that sees nothing
@@ -44,11 +45,12 @@ def blocked_attention_backward(
     scale: float | None,
     window: int | None = None,
     softcap: float | None = None,
+    spans: Tensor | None = None,
 ) -> Tensors:
     (q, k, v, *sinks), (out, log_sums), wide = qkv, saved, _wide(qkv[0])
     means = (gradient.to(wide) * out).sum(-1)  # of each query's weights' gradients
     of_q, of_k, of_v = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
-    for queries, keys, scores, slope in _blocks(qkv, mask, causal, scale, window, softcap):
+    for queries, keys, scores, slope in _blocks(qkv, mask, causal, scale, window, softcap, spans):
         weights, given = scores.sub_(log_sums[:, :, queries, None]).exp_(), gradient[:, :, queries]
         of_v[:, :, keys] += _by_key_head(weights.to(v.dtype), given, v.shape[1])
         of_weights = _by_query_head(given, v[:, :, keys].mT).to(wide)
@@ -60,17 +62,29 @@ def blocked_attention_backward(
 
 
 def _blocks(
-    qkv: Tensors, mask: Tensor | None, causal: bool, scale: float | None, window: int | None, softcap: float | None
+    qkv: Tensors,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    spans: Tensor | None,
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
     """Each block's queries, the keys that they may see, the scores, and those's slope in the bare products."""
     q, k = qkv[:2]
     (batch, heads, length, width), key_count = q.shape, k.shape[2]
-    size = max(_FEWEST_QUERIES, _SCORES[q.device.type] // (batch * heads * (window or key_count)))
+    size = max(
+        _FEWEST_QUERIES,
+        _SCORES[q.device.type] // (batch * heads * (key_count if spans is not None else window or key_count)),
+    )
+    size = min(size, _MOST_WITH_SPANS) if spans is not None and q.is_cpu else size
     size = min(size, max(window or size, _FEWEST_QUERIES))
     scale, starts = width**-0.5 if scale is None else scale, range(0, length, size)
     for start in starts[-2:] if q.is_meta else starts:  # the last ones need the most memory
         rows = range(start, min(start + size, length))
         columns = range(max(0, start - window + 1) if window else 0, min(rows.stop, key_count) if causal else key_count)
+        if spans is not None:
+            columns = _reached(spans[:, start : rows.stop], window) if q.is_cpu else range(key_count)
         queries, keys = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         scores = _by_query_head(q[:, :, queries], k[:, :, keys].mT).to(_wide(q)).mul_(scale)
         slope: Tensor | float = scale
@@ -80,8 +94,14 @@ def _blocks(
         if mask is not None:
             scores.add_(mask.expand(-1, -1, length, key_count)[:, :, queries, keys])
         if causal:
-            scores.masked_fill_(hidden_keys(rows, columns, window, q.device), -math.inf)
+            scores.masked_fill_(hidden_keys(rows, columns, window, q.device, spans), -math.inf)
         yield queries, keys, scores, slope
+
+
+def _reached(spans: Tensor, window: int | None) -> range:
+    """A GPU does without this, as the host would have to wait for it."""
+    first, nearest = spans.amin((0, 1)).tolist()
+    return range(max(first, nearest - window + 1) if window else first, int(spans[..., 1].max()) + 1)
 
 
 def _by_query_head(x: Tensor, shared: Tensor) -> Tensor:

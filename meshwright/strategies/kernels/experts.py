@@ -19,9 +19,9 @@ def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order.view(choices.shape), ends
 
 
-def count(choices: Tensor, experts: int) -> Tensor:
-    ones = torch.ones(choices.numel(), dtype=torch.float64, device=choices.device)
-    return ones.new_zeros(experts).index_add_(0, choices.flatten(), ones)
+def count(choices: Tensor, experts: int, counted: Tensor | None = None) -> Tensor:
+    ones = torch.ones_like(choices, dtype=torch.float64) * (1 if counted is None else counted)
+    return ones.new_zeros(experts).index_add_(0, choices.flatten(), ones.flatten())
 
 
 def load(counts: Tensor) -> tuple[Tensor, Tensor]:

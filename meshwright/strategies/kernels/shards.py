@@ -57,3 +57,19 @@ def local_ids(ids: Tensor, start: Tensor | int, rows: int) -> tuple[Tensor, Tens
 
 def zero_rows(x: Tensor, keep: Tensor) -> Tensor:
     return torch.where(keep.unsqueeze(-1), x, 0)
+
+
+def pick_positions(x: Tensor, order: Tensor) -> Tensor:
+    """Of a tensor by heads. A position's heads stay side by side."""
+    return x.transpose(1, 2).index_select(1, order).transpose(1, 2)
+
+
+def put_positions_back(x: Tensor, order: Tensor) -> Tensor:
+    rows = x.transpose(1, 2)
+    return rows.new_empty(rows.shape).index_copy_(1, order, rows).transpose(1, 2)
+
+
+def reordered_start(start: Tensor | int, length: int, order: Tensor, run: int) -> Tensor:
+    """What to add to each entry of a shard, to get the index that it would have with the sequence in its own order."""
+    places = (torch.arange(length, device=order.device) + start) // run % order.numel()
+    return start + (order.flatten()[places] - places) * run

@@ -1,4 +1,4 @@
-"""Mixed precision, by autocast's rules. Weights, gradient sums, norms and the loss stay in float32."""
+"""Mixed precision, by autocast's rules. Trained weights, gradient sums, norms and the loss stay in float32."""
 
 import dataclasses
 import operator
@@ -21,6 +21,7 @@ _TAKES_MIXED = {
     *(aten.add, aten.sub, aten.mul, aten.div, aten.where, aten.masked_fill, aten.type_as),
     *(operator.getitem, *ops.GRADIENT_MARKS),
 }
+_PICK_VALUES = {aten.t.default, aten.transpose.int, aten.reshape.default, ops.embedding}
 _FILLS = {aten.masked_fill, aten.where, aten.full_like, aten.clamp, aten.clamp_min, aten.clamp_max}
 
 
@@ -39,10 +40,11 @@ class Amp(PassBase):
     growth_interval: PositiveInt = 2000
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
-        caster, sources = _Caster(target.graph, DTYPES[self.dtype]), target.sources()
+        caster = _Caster(target.graph, DTYPES[self.dtype])
+        _hold_frozen_narrow(target, caster)
         if self.residual == "16bit":
-            _narrow_embeddings(caster)
-            sources = target.sources()
+            _narrow_embeddings(caster, target.sources())
+        sources = target.sources()
         for node in [node for node in target.graph.nodes if node.op == "call_function"]:
             if node.target is ops.cast:
                 caster.simplify(node)
@@ -67,9 +69,31 @@ class Amp(PassBase):
             target.graph.output_node().replace_input_with(loss, scaled)
 
 
-def _narrow_embeddings(caster: "_Caster") -> None:
+def _hold_frozen_narrow(model: ModelGraph, caster: "_Caster") -> None:
+    """A frozen weight needs no float32 copy to be updated in. A job that only scores rounds as training did."""
+    parameters = model.inputs("parameter").values()
+    trains = any(node.meta["trainable"] for node in parameters)
+
+    def hold(x: fx.Node) -> None:
+        x.meta["val"] = value(x).to(caster.low)
+        for user in list(x.users):
+            if x.target is not ops.embedding and user.target in _PICK_VALUES:
+                hold(user)
+            else:
+                with caster.before(user):
+                    user.replace_input_with(x, caster.call(ops.cast, x, torch.float32, placed=placements(x)))
+
+    for node in (node for node in parameters if not node.meta["trainable"] and value(node).dtype == torch.float32):
+        is_fixed = any(user.meta.get(autocast.FIXED_PRECISION) for user in node.users)
+        if not is_fixed and (trains or all(autocast.is_lowered(user.target) for user in node.users)):
+            hold(node)
+
+
+def _narrow_embeddings(caster: "_Caster", sources: dict[fx.Node, Source]) -> None:
     """The stream that starts from them then stays in 16 bits, as products add only 16-bit values to it."""
     for node in caster.graph.find_nodes(op="call_function", target=ops.embedding):
+        if Source.WEIGHTS not in sources[node]:
+            continue
         with caster.after(node):
             narrow = caster.cast(node, caster.low)
         node.replace_all_uses_with(narrow, lambda user: user is not narrow)  # noqa: B023

@@ -1,7 +1,7 @@
 """Binds causal attention on a CPU to a kernel that never computes the hidden half of the scores, as torch's does."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -9,7 +9,7 @@ from torch import fx
 from meshwright.strategies.ir.graph import Builder, arguments, freeze, operands, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.ir.views import cancel_views, split_whole
-from meshwright.strategies.kernels import attention
+from meshwright.strategies.kernels import attention, blocked_attention
 from meshwright.strategies.kernels.cpu import causal_attention as kernels
 from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
@@ -24,37 +24,38 @@ class CausalAttention(NativePass):
         for old, qkv_at, bind in (
             (attention.cpu_attention, 0, _bind_forward),
             (attention.cpu_attention_backward, 1, _bind_backward),
+            (blocked_attention.blocked_attention, 0, _bind_forward),
+            (blocked_attention.blocked_attention_backward, 1, _bind_backward),
         ):
-            for node in target.graph.find_nodes(op="call_function", target=old):
-                *tensors, mask, causal, scale = arguments(node)
-                q, k, _ = tensors[qkv_at]
-                if (
-                    causal
-                    and mask is None
-                    and value(q).dtype == torch.float32
-                    and value(q).shape[2] == value(k).shape[2]
-                ):
+            for node in () if target.gpu else target.graph.find_nodes(op="call_function", target=old):
+                q, k, v, *sinks = map(value, arguments(node)[qkv_at])
+                mask, causal, scale, window, softcap, spans = (*arguments(node)[1 + 2 * qkv_at :], None, None, None)[:6]
+                is_plain = causal and not (mask or softcap or sinks) and (spans or q.shape[2] == k.shape[2])
+                if is_plain and q.dtype == torch.float32 and q.shape[-1] == v.shape[-1]:
+                    reach = (window, spans) if window or spans else ()
                     with builder.before(node):
-                        bind(builder, node, value(q).shape[-1] ** -0.5 if scale is None else scale)
+                        bind(builder, node, q.shape[-1] ** -0.5 if scale is None else scale, reach)
                 else:
-                    context.note("Left with torch: attention that is masked, not causal, or not in float32.")
+                    context.note(
+                        "Left as it was: attention with a mask, a cap or sinks, or not causal, or not float32."
+                    )
         cancel_views(target.graph)
 
 
-def _bind_forward(builder: Builder, node: fx.Node, scale: float) -> None:
+def _bind_forward(builder: Builder, node: fx.Node, scale: float, reach: tuple[Any, ...]) -> None:
     qkv = arguments(node)[0]
-    if (joined := _joined(qkv)) is None:
-        node.replace_all_uses_with(builder.call(kernels.causal_attention, qkv, scale))
+    if reach or (joined := _joined(qkv)) is None:
+        node.replace_all_uses_with(builder.call(kernels.causal_attention, qkv, scale, *reach))
         return
     heads = value(qkv[0]).shape[1]
     out, log_sums = builder.unpack(builder.call(kernels.joined_attention, joined, heads, scale))
     builder.replace_results(node, [_by_heads(builder, out, heads), log_sums])
 
 
-def _bind_backward(builder: Builder, node: fx.Node, scale: float) -> None:
+def _bind_backward(builder: Builder, node: fx.Node, scale: float, reach: tuple[Any, ...]) -> None:
     gradient, qkv, (out, log_sums), *_ = arguments(node)
-    if (joined := _joined(qkv)) is None:
-        node.replace_all_uses_with(builder.call(kernels.causal_attention_backward, *node.args[:3], scale))
+    if reach or (joined := _joined(qkv)) is None:
+        node.replace_all_uses_with(builder.call(kernels.causal_attention_backward, *node.args[:3], scale, *reach))
         return
     heads, saved = value(qkv[0]).shape[1], [_by_positions(builder, out), log_sums]
     whole = builder.call(

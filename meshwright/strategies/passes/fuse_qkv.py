@@ -20,13 +20,14 @@ class FuseQKV(PassBase):
     type: ClassVar[PassType] = PassType.FUSION
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
-        builder, sources = Builder(target.graph), target.sources()
+        builder, sources, trained = Builder(target.graph), target.sources(), target.trained()
         siblings: dict[object, list[fx.Node]] = defaultdict(list)
         for node in target.graph.find_nodes(op="call_function", target=ops.linear):
             x, weight, bias = arguments(node)
             fixed = all(sources[part] is Source.WEIGHTS for part in (weight, bias) if part is not None)
             if fixed and not isinstance(placements(node).mp, Partial):
-                siblings[x, site(node).layer, bias is None, type(placements(weight).mp)].append(node)
+                kind = bias is None, weight in trained, bias in trained, type(placements(weight).mp)
+                siblings[x, site(node).layer, kind].append(node)
         for group in (group for group in siblings.values() if len(group) > 1):
             first = group[0]
             x, weights, biases = zip(*map(arguments, group), strict=True)

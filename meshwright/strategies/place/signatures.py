@@ -69,12 +69,14 @@ def _indexed_along(node: fx.Node) -> Signature:
     return Signature([dims[: len(shape)] for shape in shapes[1:]], dims)
 
 
-def _on_last(count: Callable[[fx.Node], int]) -> Callable[[fx.Node], Signature]:
-    def rule(node: fx.Node) -> Signature:
-        dims = _free(len(shape_of(node)), range(-count(node), 0))
-        return Signature([dims], dims)
+def _on_last_two(node: fx.Node) -> Signature:
+    dims = _free(len(shape_of(node)), [-2, -1])
+    return Signature([dims], dims)
 
-    return rule
+
+def _pad(node: fx.Node) -> Signature:
+    dims = _free(len(shape_of(node)), [-1 - index // 2 for index, size in enumerate(named(node)["pad"]) if size])
+    return Signature([dims], dims)
 
 
 def _slice(node: fx.Node) -> Signature:
@@ -211,16 +213,25 @@ def _embedding(node: fx.Node) -> Signature:
 
 
 def _attention(node: fx.Node) -> Signature:
-    """Query heads stay with the key and value head that they share, unless all share one."""
+    """Query heads stay with the key and value head that they share, unless all share one.
+
+    Queries that know their keys can be split too.
+    """
     shape, (_, k, _, mask) = shape_of(node), arguments(node)[:4]
     shared = shape_of(k)[1]
     heads = Dim(1, shape[1] // shared if shared > 1 else 1)
-    queries, keys = [Dim(0), heads, None, None], [Dim(0), Dim(1) if shared > 1 else None, None, None]
+    rows = Dim(2) if "spans" in node.kwargs else None
+    queries, keys = [Dim(0), heads, rows, None], [Dim(0), Dim(1) if shared > 1 else None, None, None]
     inputs: list[Dims] = [queries, keys, keys]
     if mask is not None:
         batch, head = (_broadcast(shape_of(mask), shape) if len(shape_of(mask)) == 4 else [None, None])[:2]
         inputs.append([batch, head and heads, None, None][: len(shape_of(mask))])
-    return Signature([*inputs, *[[heads]] * ("sinks" in node.kwargs)], queries, in_one_range=bool(arguments(node)[6]))
+    for name, x in node.kwargs.items():
+        if isinstance(x, fx.Node):
+            samples = Dim(0) if shape_of(x)[0] == shape[0] else None
+            by_name: dict[str, Dims] = {"sinks": [heads], "spans": [samples, rows, None], "key_order": [None]}
+            inputs.append(by_name[name])
+    return Signature(inputs, queries, in_one_range=bool(arguments(node)[6]))
 
 
 def _cross_entropy(node: fx.Node) -> Signature:
@@ -231,7 +242,7 @@ def _cross_entropy(node: fx.Node) -> Signature:
 _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     ops.linear: _linear,
     ops.experts: _experts,
-    ops.count_choices: lambda node: Signature([[Dim(0), None]], [None]),
+    ops.count_choices: lambda node: Signature([[Dim(0), None]] * len(operands(node)), [None]),
     ops.dropout: lambda node: replace(_pointwise(node), in_one_range=True),
     ops.embedding: _embedding,
     ops.attention: _attention,
@@ -244,8 +255,8 @@ _SIGNATURES: dict[Any, Callable[[fx.Node], Signature | None]] = {
     aten.one_hot: _one_hot,
     aten.conv1d: _per_sample,
     aten.repeat_interleave: _repeat_interleave,
-    aten.pad: _on_last(lambda node: len(named(node)["pad"]) // 2),
-    **dict.fromkeys((aten.tril, aten.triu), _on_last(lambda node: 2)),
+    aten.pad: _pad,
+    **dict.fromkeys((aten.tril, aten.triu), _on_last_two),
     **dict.fromkeys((aten.select, aten.unbind), _select),
     aten.select_scatter: _select_scatter,
     aten.stack: _stack,

@@ -8,15 +8,23 @@ from meshwright.conf.schema import Config
 from meshwright.models.gpt2.family import SHAPE
 from meshwright.trainer.checkpoints.manifest import Checkpoint, DataIdentity
 
-_FIXED = (
-    *(f"model.{key}" for key in SHAPE),
-    "optim.name",
-    "data.seq_len",
-    "data.shuffle",
-    "train.seed",
-    "train.global_batch_size",
+_MODEL = (*(f"model.{key}" for key in SHAPE), "model.freeze")
+_ADAPTER = tuple(f"model.lora.{key}" for key in ("rank", "alpha", "targets", "modules_to_save"))
+_SAMPLES = ("data.seq_len", "data.shuffle", "data.packing")
+_TOKEN_SOURCES = tuple(
+    f"data.{key}"
+    for key in (
+        "path",
+        "mix",
+        "tokenizer",
+        "text_field",
+        "prompt_field",
+        "completion_field",
+        "chat_template",
+        "bin_dtype",
+    )
 )
-_TOKEN_SOURCES = ("data.path", "data.tokenizer", "data.text_field", "data.prompt_field", "data.completion_field")
+_BEFORE_THEY_WERE_KEYS = {"optim.name": "adamw", "loss.balance": 0.0, "data.packing": "stream"}
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -26,28 +34,33 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 def _model_settings(model: ModelConfig) -> dict[str, Any]:
     own = {f"model.args.{key}": value for key, value in model.args.items()} | {"model._target_": model.target}
-    return {f"model.{key}": value for key, value in model if key not in ("target", "args")} | own
+    own |= {f"model.lora.{key}": value for key, value in model.lora}
+    return {f"model.{key}": value for key, value in model if key not in ("target", "args", "lora")} | own
+
+
+def model_faults(checkpoint: Checkpoint, config: Config) -> list[str]:
+    changes = _changes(checkpoint, config)
+    if "model._target_" in changes:
+        return [changes["model._target_"]]
+    return [text for key, text in changes.items() if key in (*_MODEL, *_ADAPTER) or key.startswith("model.args.")]
 
 
 def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) -> None:
     changes, saved = _changes(checkpoint, config), checkpoint.manifest.data
-    faults = [changes[key] for key in _FIXED if key in changes]
-    if "model._target_" in changes:
-        faults = [changes["model._target_"]]
-    else:
-        faults += [text for key, text in changes.items() if key.startswith("model.args.")]
+    fixed = ("optim.name", "train.seed", "train.global_batch_size", *_SAMPLES)
+    faults = model_faults(checkpoint, config) + [changes[key] for key in fixed if key in changes]
     if saved.digest != data.digest:
-        causes = "; ".join(changes[key] for key in _TOKEN_SOURCES if key in changes)
+        causes = "; ".join(changes[key] for key in (*_TOKEN_SOURCES, "data.val_fraction") if key in changes)
         faults.append(
             f"the training data is other tokens ({data.tokens:,} now and {saved.tokens:,} then; "
-            f"{causes or f'the content of data.path={config.data.path} or of its tokenizer has changed'})"
+            f"{causes or f'the content of {config.data.label} or of its tokenizer has changed'})"
         )
-    elif saved.samples != data.samples and "data.seq_len" not in changes:
-        faults += [changes[key] for key in ("data.val_fraction", "data.val_path") if key in changes]
+    elif saved.samples != data.samples and "data.val_fraction" in changes:
+        faults.append(changes["data.val_fraction"])
     if faults:
         raise ConfigError(
             f"This run does not continue the checkpoint {checkpoint.path}: {'; '.join(faults)}. Repeat its settings, "
-            "or export it and start a new run with model.pretrained."
+            "or start a new run with it as model.pretrained."
         )
     if checkpoint.step > config.train.steps:
         raise ConfigError(
@@ -58,7 +71,7 @@ def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) 
 
 def allowed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Those that make the rest of the run differ from an unbroken one."""
-    watched = ("optim.", "loss.", "train.steps", "model.dropout", "model.attention_dropout")
+    watched = ("optim.", "loss.", "train.steps", "model.dropout", "model.attention_dropout", "model.lora.dropout")
     return [text for key, text in _changes(checkpoint, config).items() if key.startswith(watched)]
 
 
@@ -66,7 +79,7 @@ def _changes(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
     then, now = _model_settings(checkpoint.manifest.model), _model_settings(config.model)
     if "model_type" not in config.model.args:  # only a config of transformers gains and loses keys between releases
         then, now = dict.fromkeys(now) | then, dict.fromkeys(then) | now
-    saved = {"optim.name": "adamw", "loss.balance": 0.0} | checkpoint.manifest.settings | then
+    saved = _BEFORE_THEY_WERE_KEYS | checkpoint.manifest.settings | then
     return {
         key: f"{key} is {_spelled(value)} and was {_spelled(saved[key])}"
         for key, value in (now | settings_of(config)).items()

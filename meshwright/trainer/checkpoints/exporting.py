@@ -2,33 +2,67 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.models import adapter_files
 from meshwright.models.families import family_of
+from meshwright.models.lora import DOWN
 from meshwright.models.origin import Storage
 from meshwright.models.recipes import undo_all
 from meshwright.models.stored import DTYPE_NAMES, DTYPES, Entry
-from meshwright.models.writing import in_shards, write_model
+from meshwright.models.writing import in_shards, write_model, write_tensors
 from meshwright.trainer.checkpoints.model import SavedModel
+from meshwright.trainer.checkpoints.store import Notify, holds_checkpoint
+from meshwright.trainer.data.cache import cache_entry
 
 _SETTINGS = "tokenizer_config.json"
 
 
 def write_export(model: SavedModel, folder: Path, dtype: str | None) -> None:
     """Holds one parameter at a time. Without a `dtype`, each tensor keeps its stored one."""
-    files = dict(model.origin.files) | _tokenizer_files(model) | {"config.json": _as_json(_config(model, dtype))}
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+    settings = {"config.json": _as_json(_config(model, dtype))}
+    _write_files(folder, dict(model.origin.files) | _tokenizer_files(model) | settings)
     storage = model.origin.storage or _usual_storage(model)
     entries = {key: _cast(entry, dtype) for key, entry in storage.entries.items()}
     tensors = itertools.chain(undo_all(storage.recipes, model.tensor), _untrained(model, storage))
     write_model(folder, entries if model.origin.storage else in_shards(entries), tensors)
+
+
+def write_adapter(model: SavedModel, folder: Path, dtype: str | None) -> None:
+    """It needs no base at hand."""
+    lora, base = model.config.lora, model.checkpoint.manifest.base
+    names = {name: name for name in sorted(model.adapter_names)}
+    transposed = any(model.is_transposed(name.removesuffix(DOWN)) for name in names if name.endswith(DOWN))
+    names |= {
+        name: first for name, first in model.first_names().items() if name.rpartition(".")[0] in lora.modules_to_save
+    }
+    settings = adapter_files.adapter_settings(lora, model.base or (base.source if base else None), transposed)
+    _write_files(folder, _tokenizer_files(model) | {adapter_files.SETTINGS: _as_json(settings)})
+    tensors = {adapter_files.PREFIX + name: model.tensor(first) for name, first in names.items()}
+    write_tensors(
+        folder / adapter_files.WEIGHTS, {key: x.to(getattr(torch, dtype or "float32")) for key, x in tensors.items()}
+    )
+
+
+def model_folder(source: str, notify: Notify) -> str:
+    """Where to read a pretrained model from. A run folder or a checkpoint is exported to the cache."""
+    if not holds_checkpoint(Path(source).expanduser()):
+        return source
+    model = SavedModel.find(source, None, notify)
+    notify(f"model.pretrained={source} is the checkpoint of step {model.checkpoint.step:,}.")
+    key = repr(sorted(model.checkpoint.manifest.files.items())) + model.config.model_dump_json()
+    return str(cache_entry("models", key, lambda folder: write_export(model, folder, "float32")))
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def special_tokens(model: SavedModel) -> dict[str, str | None]:
@@ -61,6 +95,8 @@ def _tokenizer_files(model: SavedModel) -> dict[str, bytes]:
         return {}
     files = {**tokenizer.files, "tokenizer.json": tokenizer.definition.encode()}
     is_its_own = model.config.pretrained is not None and model.tokenizer_name in (None, model.config.pretrained)
+    if "chat_template.jinja" in files and "chat_template" in tokenizer.settings:  # some readers would take the latter
+        files[_SETTINGS] = _as_json(tokenizer.settings | {"chat_template": files["chat_template.jinja"].decode()})
     if _SETTINGS in files and (is_its_own or "tokenizer_class" in tokenizer.settings):
         return files
     settings = {
@@ -83,7 +119,7 @@ def _untrained(model: SavedModel, storage: Storage) -> Iterator[tuple[str, Tenso
     made = {key for _, recipe in storage.recipes for key in recipe.sources()}
     if model.origin.storage is None:
         return ((key, torch.zeros(entry.shape)) for key, entry in storage.entries.items() if key not in made)
-    return iter(model.origin.unused.items())
+    return ((key, model.unused(key)) for key in storage.entries if key not in made)
 
 
 def _cast(entry: Entry, dtype: str | None) -> Entry:

@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
+from meshwright.conf.schema import listed
+from meshwright.trainer.data.reading import Reading
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -42,6 +44,20 @@ class DataIdentity(BaseModel):
     digest: str
     tokens: int
     samples: int  # in an epoch
+    reading: Reading = Reading()
+    place: tuple[int, int] = (0, 0)  # a step, and the samples of this data that had been taken by then
+
+
+class Base(BaseModel):
+    """The pretrained model whose files hold these frozen parameters, in the checkpoint's place."""
+
+    source: str
+    parameters: frozenset[str]
+    crc32: int | None = None  # of the stored tensors that they and the unused ones come from
+
+    @staticmethod
+    def absolute(source: str) -> str:
+        return str(folder.resolve()) if (folder := Path(source).expanduser()).is_dir() else source
 
 
 class Manifest(BaseModel):
@@ -51,6 +67,8 @@ class Manifest(BaseModel):
     settings: dict[str, Any]  # the data, train and optim keys, as in "optim.lr"
     data: DataIdentity
     end_of_text: str | None
+    base: Base | None = None
+    val_loss: float | None = None
     files: dict[Annotated[str, Field(pattern=r"^\.?\w[\w.]*$")], Checksum]
 
 
@@ -58,6 +76,7 @@ class Manifest(BaseModel):
 class Checkpoint:
     path: Path
     manifest: Manifest
+    verified: bool = True
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
@@ -81,7 +100,9 @@ class Checkpoint:
             raise DamagedError(path, f"{MANIFEST} is not valid") from error
         except OSError as error:  # which may pass, so an older checkpoint must not take this one's place
             raise ConfigError(f"The checkpoint {path} cannot be read: {error}.") from error
-        return cls(path, manifest)
+        if "reading" not in content["data"]:
+            manifest.data.reading = Reading(held_out=listed(manifest.settings.get("data.val_path")))
+        return cls(path, manifest, verify)
 
     @property
     def step(self) -> int:

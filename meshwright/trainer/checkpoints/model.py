@@ -11,9 +11,13 @@ from torch import Tensor
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
+from meshwright.models import lora
 from meshwright.models.families import family_of
 from meshwright.models.origin import Origin, persistent_buffers, with_buffers
+from meshwright.models.recipes import Recipe
+from meshwright.models.stored import StoredTensors
 from meshwright.trainer.checkpoints.attachments import saved_origin, saved_tokenizer
+from meshwright.trainer.checkpoints.base import open_base
 from meshwright.trainer.checkpoints.boxes import Box
 from meshwright.trainer.checkpoints.manifest import WEIGHTS, Checkpoint, DamagedError
 from meshwright.trainer.checkpoints.shards import ShardReader
@@ -28,20 +32,25 @@ class SavedModel:
     checkpoint: Checkpoint
     tokenizer: HubTokenizer | None
     tokenizer_name: str | None  # None for the pretrained model's own
+    base: str | None = None  # where the pretrained model is now, if it has moved
 
     @classmethod
-    def find(cls, path: str | Path, tokenizer_name: str | None, notify: Notify) -> "SavedModel":
+    def find(
+        cls, path: str | Path, tokenizer_name: str | None, notify: Notify, base: str | None = None
+    ) -> "SavedModel":
         """`path` is a checkpoint or a run folder. A named tokenizer replaces the checkpoint's."""
         checkpoint = find_checkpoint(str(path), path, notify)
+        if base is not None and checkpoint.manifest.base is None:
+            raise ConfigError(f"--base is given, but {checkpoint.path} holds all of its weights. Leave it out.")
         if tokenizer_name is None:
-            return cls(checkpoint, saved_tokenizer(checkpoint), checkpoint.manifest.settings["data.tokenizer"])
+            return cls(checkpoint, saved_tokenizer(checkpoint), checkpoint.manifest.settings["data.tokenizer"], base)
         named = ByteTokenizer() if tokenizer_name == "bytes" else HubTokenizer.load("--tokenizer", tokenizer_name)
         if named.vocab_size > (rows := checkpoint.manifest.model.vocab_size or 0):
             raise ConfigError(
                 f"--tokenizer={tokenizer_name} has {named.vocab_size} tokens, but the model's vocabulary has {rows}. "
                 f"Name the tokenizer that made its data, or train with data.tokenizer={tokenizer_name}."
             )
-        return cls(checkpoint, named.portable(), tokenizer_name)
+        return cls(checkpoint, named.portable(), tokenizer_name, base)
 
     @property
     def config(self) -> ModelConfig:
@@ -53,9 +62,12 @@ class SavedModel:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the parameters."""
+        """Of the model's own parameters."""
         if self._skeleton is None:
-            return {name: tuple(shape) for name, shape in self._reader.shapes(WEIGHTS).items()}
+            saved = {name: tuple(shape) for name, shape in self._saved_shapes.items()}
+            return {name: x.shape for name, x in self._base_recipes.items()} | {
+                name: shape for name, shape in saved.items() if name not in self.adapter_names
+            }
         return {name: tuple(each.shape) for name, each in self._skeleton.named_parameters()}
 
     @cached_property
@@ -63,14 +75,42 @@ class SavedModel:
         return dict(self.origin.buffers) if self._skeleton is None else persistent_buffers(self._skeleton)
 
     def tensor(self, name: str) -> Tensor:
-        """A parameter or a persistent buffer."""
+        """A parameter with its adapter merged in, or a persistent buffer."""
         if name in self.buffers:
             return self.buffers[name]
-        if name not in self.shapes:
+        if name in self._base_recipes:
+            weight = self._base_recipes[name].read(self._base_files.reader()).to(torch.float32, copy=True)
+        else:
+            weight = self.saved(name)
+        if (layer := name.removesuffix(".weight")) + lora.DOWN in self.adapter_names:
+            change = self.saved(layer + lora.UP) @ self.saved(layer + lora.DOWN)
+            weight.add_(change.t() if self.is_transposed(layer) else change, alpha=self.config.lora.scale)
+        return weight.contiguous()
+
+    def saved(self, name: str) -> Tensor:
+        if name not in (shapes := self._saved_shapes):
             raise DamagedError(self.checkpoint.path, f"it has no {name}")
-        weight = torch.empty(self.shapes[name])
+        weight = torch.empty(self.shapes.get(name, shapes[name]))
         self._reader.fill([Box.whole(WEIGHTS + name, weight)])
         return weight
+
+    @cached_property
+    def adapter_names(self) -> set[str]:
+        return {name for name in self._saved_shapes if self.config.lora.is_on and name.endswith((lora.DOWN, lora.UP))}
+
+    def is_transposed(self, layer: str) -> bool:
+        return self._skeleton is not None and lora.is_transposed(self._skeleton.get_submodule(layer))
+
+    def first_names(self) -> dict[str, str]:
+        """For every name of a parameter, the one that it is saved under."""
+        if self._skeleton is None:
+            return {name: name for name in self.shapes}
+        first = {weight: name for name, weight in self._skeleton.named_parameters()}
+        return {name: first[weight] for name, weight in self._skeleton.named_parameters(remove_duplicate=False)}
+
+    def unused(self, key: str) -> Tensor:
+        """A stored tensor that is no part of the model."""
+        return self.origin.unused[key] if key in self.origin.unused else self._base_files.reader()(key)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: self.tensor(name) for name in self.shapes}
@@ -89,6 +129,22 @@ class SavedModel:
     @cached_property
     def _reader(self) -> ShardReader:
         return ShardReader(self.checkpoint)
+
+    @cached_property
+    def _saved_shapes(self) -> dict[str, torch.Size]:
+        return self._reader.shapes(WEIGHTS)
+
+    @cached_property
+    def _base_recipes(self) -> dict[str, Recipe]:
+        base, storage = self.checkpoint.manifest.base, self.origin.storage
+        return {name: x for name, x in reversed(storage.recipes) if name in base.parameters} if base and storage else {}
+
+    @cached_property
+    def _base_files(self) -> StoredTensors:
+        base, storage = self.checkpoint.manifest.base, self.origin.storage
+        if base is None or storage is None:
+            raise DamagedError(self.checkpoint.path, "it lacks a stored tensor, and names no base")
+        return open_base(self.checkpoint, storage, self.base or base.source, "Name that model with --base.")
 
     @cached_property
     def _skeleton(self) -> torch.nn.Module | None:

@@ -1,5 +1,6 @@
 """A run's folder of checkpoints. One appears by a rename, and leaves by one, so a `step-N` folder is always whole."""
 
+import math
 import os
 import re
 import secrets
@@ -13,7 +14,7 @@ from meshwright.trainer.checkpoints.manifest import MANIFEST, Checkpoint, Checks
 
 Notify = Callable[[str], None]
 
-_STAGING = ".unfinished-"
+_STAGING, _BEST = ".unfinished-", "best"
 
 
 def step_folder(parent: Path, step: int) -> Path:
@@ -63,7 +64,15 @@ class CheckpointStore:
             if later > step:
                 path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
 
-    def commit(self, staging: Path, ranks: int, manifest: Manifest, attach: Callable[[Path], None], keep: int) -> Path:
+    def commit(
+        self,
+        staging: Path,
+        ranks: int,
+        manifest: Manifest,
+        attach: Callable[[Path], None],
+        keep: int,
+        keep_best: bool = False,
+    ) -> Path:
         """Completes a checkpoint whose shards every rank has written. Only then are older ones dropped."""
         from meshwright.trainer.checkpoints.shards import merge_indexes
 
@@ -77,16 +86,36 @@ class CheckpointStore:
         sync(staged)
         staged.rename(final)
         sync(self.path)
+        if keep_best and manifest.val_loss is not None and manifest.val_loss < self.best_loss():
+            (staging / _BEST).symlink_to(final.name)
+            (staging / _BEST).replace(self.path / _BEST)
         for old in list(self.folders().values())[:-keep]:
-            shutil.rmtree(old.rename(staging / f"old-{old.name}"), ignore_errors=True)
+            if old.resolve() != (self.path / _BEST).resolve():
+                shutil.rmtree(old.rename(staging / f"old-{old.name}"), ignore_errors=True)
         return final
+
+    def best(self) -> Checkpoint | None:
+        """The one with the lowest validation loss, if the run keeps it."""
+        try:
+            return Checkpoint.open(self.path / _BEST, verify=False)
+        except DamagedError:
+            return None
+
+    def best_loss(self) -> float:
+        return math.inf if (best := self.best()) is None or best.manifest.val_loss is None else best.manifest.val_loss
+
+
+def holds_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).exists() or any(
+        store.folders() for store in (CheckpointStore.of_run(path), CheckpointStore(path))
+    )
 
 
 def find_checkpoint(label: str, given: str | Path, notify: Notify) -> Checkpoint:
     """A checkpoint's own folder, or the newest of a run. `label` names the argument in errors."""
     path = Path(given).expanduser()
     if (path / MANIFEST).exists() or (path / ".metadata").exists():
-        return Checkpoint.open(path)
+        return Checkpoint.open(path.resolve() if path.is_symlink() else path)
     if found := CheckpointStore.of_run(path).newest(notify) or CheckpointStore(path).newest(notify):
         return found
     fault = "holds no checkpoint" if path.exists() else "does not exist"

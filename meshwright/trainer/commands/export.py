@@ -7,7 +7,7 @@ from rich.console import Console
 
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.schema import Exporting
-from meshwright.trainer.checkpoints.exporting import write_export
+from meshwright.trainer.checkpoints.exporting import write_adapter, write_export
 from meshwright.trainer.checkpoints.model import SavedModel
 
 
@@ -20,16 +20,22 @@ def export(checkpoint: str | Path, folder: str | Path, options: Exporting, conso
         raise ConfigError(
             f"{folder} exists and is not an empty folder. Choose another, so that nothing is overwritten."
         )
-    model = SavedModel.find(checkpoint, options.tokenizer, say)
+    model = SavedModel.find(checkpoint, options.tokenizer, say, options.base)
+    if options.merge and not model.config.lora.is_on:
+        raise ConfigError(f"--merge is for a run with LoRA, and {checkpoint} has no adapter. Leave it out.")
+    as_adapter = model.config.lora.is_on and not options.merge
     try:
         target.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target) as scratch:  # a failed export leaves no half of a model
-            write_export(model, Path(scratch), options.dtype)
+            (write_adapter if as_adapter else write_export)(model, Path(scratch), options.dtype)
             for path in list(Path(scratch).iterdir()):
                 path.rename(target / path.name)
     except OSError as error:
         raise RunError(f"{folder} cannot be written: {error}.") from error
-    say(f"Exported step {model.checkpoint.step} to {target}.")
+    form = ", as a PEFT adapter; --merge gives a whole model" * as_adapter
+    say(f"Exported step {model.checkpoint.step} to {target}{form}.")
+    if as_adapter and model.config.pretrained is None:
+        say("Its base had random weights, which only an export with --merge holds.")
     if not (target / "tokenizer_config.json").exists():
         say("The run trained on token ids, so there is no tokenizer. --tokenizer adds one.")
     elif model.config.pretrained and model.origin.storage is None and options.tokenizer is None:

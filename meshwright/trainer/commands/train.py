@@ -80,6 +80,11 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
         print_beside_measured(console, folder.predicted(), trained, tokens, run.job.plan.device == "cpu")
     if run.saved is not None:
         console.print(f"Checkpoint: {run.saved}", soft_wrap=True)
+    if (best := run.store.best()) is not None:
+        console.print(
+            f"Best: {best.path}, of step {best.step:,}, with validation loss {best.manifest.val_loss:.4f}",
+            soft_wrap=True,
+        )
     console.print(f"Report: {folder.path / 'report.html'}", soft_wrap=True)
     console.print(f"Run folder: {folder.path}", soft_wrap=True)
     return TrainResult(folder.path, rows)

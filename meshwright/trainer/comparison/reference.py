@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import IGNORED
 from meshwright.trainer.comparison.balance import Routing
-from meshwright.trainer.comparison.seeded_dropout import SeededDropout
-from meshwright.trainer.data.dataset import Batch
+from meshwright.trainer.comparison.seeded_dropout import Place, SeededDropout
+from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.job.job import Job
 from meshwright.trainer.optim.learning_rate import learning_rate
 from meshwright.trainer.optim.registry import optimizer_for
@@ -85,15 +85,18 @@ class Reference:
         config, batch = self.job.config, self.job.data.training_batch(step)
         self.model.train()
         self.model.zero_grad()
-        routing, others = Routing(), dict[str, Tensor]()
-        with (
-            SeededDropout(torch.tensor(step_key(config.train.seed, step), device=self.device)),
-            routing.watching(self.model) if config.loss.balance else contextlib.nullcontext(),
-        ):
-            objective = loss = self._summed_loss(batch) / batch.counts()["targets"]
-        if config.loss.balance:
-            others["balance"] = routing.balance(len(batch.tokens))
-            objective = objective + config.loss.balance * others["balance"]
+        key, counts = torch.tensor(step_key(config.train.seed, step), device=self.device), batch.counts()
+        terms = defaultdict[str, Any](float)
+        for place, part in _apart(batch):
+            routing = Routing()
+            with (
+                SeededDropout(key, place),
+                routing.watching(self.model) if config.loss.balance else contextlib.nullcontext(),
+            ):
+                terms["loss"] += self._summed_loss(part) / counts["targets"]
+            if config.loss.balance:
+                terms["balance"] += routing.balance(len(part.tokens)) * (part.tokens.numel() / counts["tokens"])
+        objective = terms["loss"] + config.loss.balance * terms.get("balance", 0)
         (objective * self.loss_scale).backward()
         for weight in self._trainable.values():  # one that the model never uses still decays
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -101,10 +104,10 @@ class Reference:
         norm = math.hypot(*(torch.linalg.vector_norm(gradient, dtype=torch.float64).item() for gradient in gradients))
         return {
             "step": step,
-            "loss": loss.item(),
+            "loss": terms.pop("loss").item(),
             "grad_norm": norm,
             "lr": learning_rate(config.optim, step, config.train.steps),
-            **{name: term.item() for name, term in others.items()},
+            **{name: term.item() for name, term in terms.items()},
         }
 
     def update(self, row: Row) -> None:
@@ -130,7 +133,7 @@ class Reference:
         self.model.eval()
         total, count = 0.0, 0
         for batch in self.job.data.validation_batches(self.job.config.train.global_batch_size):
-            total += self._summed_loss(batch).item()
+            total += sum(self._summed_loss(part).item() for _, part in _apart(batch))
             count += batch.target_count
         return total / count if count else None
 
@@ -145,6 +148,18 @@ class Reference:
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         """In float32, torch's softmax over a large vocabulary is itself off by more than the tolerance."""
         return logits.double().log_softmax(-1)
+
+
+def _apart(batch: Batch) -> Iterator[tuple[Place | None, Batch]]:
+    """The model gets each document by itself, so it needs to know nothing of packing."""
+    if "documents" not in batch:
+        yield None, batch
+        return
+    for sample, numbers in enumerate(batch["documents"]):
+        for number in range(1, int(numbers.max()) + 1):
+            own = numbers == number
+            place = Place(sample, int(own.int().argmax()), int(own.sum()), *batch.tokens.shape)
+            yield place, Batch(tokens=batch.tokens[sample, own][None], targets=batch.targets[sample, own][None])
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:

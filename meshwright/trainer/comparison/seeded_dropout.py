@@ -1,9 +1,9 @@
 """Gives an eager model the dropout masks that a plan draws."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,12 +14,38 @@ from torch.overrides import TorchFunctionMode
 from meshwright.strategies.kernels.dropout import keep_mask
 
 
+class Place(NamedTuple):
+    """Where a document lies in a batch of so many samples of `seq_len`."""
+
+    sample: int
+    start: int
+    length: int
+    samples: int
+    seq_len: int
+
+    def within_batch(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Where the document's tensor starts in that of the whole batch, and the latter's shape."""
+        across, along = (self.sample, self.samples), (self.start, self.seq_len)
+        if len(shape) == 4 and tuple(shape[2:]) == (self.length,) * 2:
+            dims = {0: across, 2: along, 3: along}
+        elif len(shape) == 3 and tuple(shape[1:]) == (self.length,) * 2 and shape[0] > 1:  # heads and samples merged
+            dims = {0: (self.sample * shape[0], self.samples * shape[0]), 1: along, 2: along}
+        elif len(shape) > 2 and shape[0] == 1:
+            dims = {0: across} | ({shape.index(self.length, 1): along} if self.length in shape[1:] else {})
+        elif len(shape) > 2 and shape[1] == 1:
+            dims = {0: along, 1: across}
+        else:
+            dims = {0: (self.sample * self.seq_len + self.start, self.samples * self.seq_len)}
+        pairs = [dims.get(dim, (0, size)) for dim, size in enumerate(shape)]
+        return [start for start, _ in pairs], [size for _, size in pairs]
+
+
 class SeededDropout(TorchFunctionMode):
     """Gives each dropout call, in order, the mask of that site. Torch hides attention's, so that is written out."""
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, place: Place | None = None) -> None:
         super().__init__()
-        self.key, self.sites = key, 0
+        self.key, self.place, self.sites = key, place, 0
         self._ours: dict[Any, Callable[..., Any]] = {
             F.dropout: self._dropout,
             torch.dropout: lambda input, p, train: self._dropout(input, p, train),
@@ -44,7 +70,8 @@ class SeededDropout(TorchFunctionMode):
 
     def _mask(self, shape: tuple[int, ...], rate: float) -> Tensor:
         self.sites += 1
-        return keep_mask(self.key, torch.ones_like(self.key), 0, [0] * len(shape), self.sites - 1, shape, shape, rate)
+        starts, whole = self.place.within_batch(shape) if self.place else ([0] * len(shape), shape)
+        return keep_mask(self.key, torch.ones_like(self.key), 0, starts, self.sites - 1, shape, whole, rate)
 
     def _attention(
         self,

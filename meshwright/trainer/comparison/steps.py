@@ -109,7 +109,7 @@ class _StepChecker:
 
     def result(self, label: str, diverged_copies: list[str]) -> tuple[Verdict, Outcome]:
         weights, model, limits, least = self._state.weights, self._job.model, self._metric_limits, Tolerance()
-        travelled = norm(x - model.initial_weight(name, tuple(x.shape)) for name, x in weights.items())
+        travelled = norm(x - model.initial_weight(name, tuple(x.shape)).to(x.dtype) for name, x in weights.items())
         travelled = max(travelled, self._update_limit)  # a rate of zero moves nothing
         tolerance = Tolerance(
             loss=max(least.loss, limits["loss"], limits["val_loss"]),

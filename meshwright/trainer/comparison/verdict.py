@@ -59,7 +59,8 @@ class Drift:
         rows = [_differences(got, want) for got, want in zip(actual.rows, expected.rows, strict=True)]
         if model is None or actual.weights is None or expected.weights is None:
             return cls(rows, None)
-        error = norm(actual.weights[name] - weight for name, weight in expected.weights.items())
+        held = actual.weights  # in 16 bits, where they are frozen
+        error = norm(held[name] - weight.to(held[name].dtype) for name, weight in expected.weights.items())
         travelled = norm(
             weight - model.initial_weight(name, tuple(weight.shape)) for name, weight in expected.weights.items()
         )

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,21 +18,24 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.data.files import is_gzip, kind_of
-from meshwright.trainer.data.records import Piece, built_in_text, read_pieces
+from meshwright.trainer.data.encoding import encoded
+from meshwright.trainer.data.files import codec_of, kind_of
+from meshwright.trainer.data.reading import Reading
+from meshwright.trainer.data.records import Form, Piece, RecordReader, Text, built_in_text
+from meshwright.trainer.data.templates import ChatTemplate
 from meshwright.trainer.data.tokenizers import Tokenizer
 from meshwright.trainer.data.tokens import TokenFile, TokenStream
 
-_FORMAT = 1  # of an entry, and of the way that files become tokens
-_BATCH_CHARACTERS, _BATCH_PIECES = 1 << 20, 1 << 13
+_FORMAT = 2  # of an entry
 _LOG_INTERVAL_S = 10  # between lines, where the output is not a terminal
 
 
 @dataclass(frozen=True)
 class TextSource:
     setting: str  # which named the files, for errors
-    files: Sequence[Path]  # none for the built-in corpus
-    fields: Sequence[str]
+    reader: RecordReader
+    form: Form
+    reading: Reading
     console: Console
 
     def alphabet(self) -> str:
@@ -40,48 +43,60 @@ class TextSource:
             seen: set[str] = set()
             with self._reading("finding characters") as pieces:
                 for piece in pieces:
-                    seen.update("\n" if piece.text is None else piece.text)
+                    if not isinstance(piece, Text):
+                        raise ConfigError(f"{self.form} need another data.tokenizer than chars.")
+                    seen.update(piece.text, "\n" * piece.closes)
             (folder / "alphabet").write_bytes("".join(sorted(seen)).encode())
 
-        return (_entry(f"alphabet/{self._content}", write) / "alphabet").read_bytes().decode()
+        return (cache_entry("tokens", f"alphabet/{self._content}", write) / "alphabet").read_bytes().decode()
 
-    def tokens(self, tokenizer: Tokenizer) -> TokenStream:
-        dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    def tokens(self, tokenizer: Tokenizer | None) -> TokenStream:
+        """Only records of ids need no tokenizer."""
+        dtype = "<u2" if tokenizer and tokenizer.vocab_size <= 2**16 and self.form != "ids" else "<u4"
+        template = ChatTemplate(tokenizer.portable(), self.reading.day) if tokenizer and self.form == "chats" else None
+        has_marks = self.form != "text"
 
         def files_in(folder: Path, count: int) -> tuple[tuple[TokenFile], TokenFile | None]:
-            prompts = TokenFile(folder / "prompts", "u1", count) if len(self.fields) > 1 else None
+            prompts = TokenFile(folder / "prompts", "u1", count) if has_marks else None
             return (TokenFile(folder / "ids", dtype, count),), prompts
 
         def write(folder: Path) -> None:
-            count = 0
+            count, cores = 0, len(os.sched_getaffinity(0))
             with (
                 self._reading("tokenising") as pieces,
                 (folder / "ids").open("wb") as ids_file,
                 (folder / "prompts").open("wb") as prompts_file,
+                (folder / "ends").open("wb") as ends_file,
             ):
-                for ids, is_prompt in _encoded(pieces, tokenizer):
+                for ids, uncounted, closes in encoded(pieces, tokenizer, template, self.reading.is_first, cores):
                     ids_file.write(ids.astype(dtype).data)
-                    if len(self.fields) > 1:
-                        prompts_file.write(bytes([is_prompt]) * len(ids))
+                    if has_marks:
+                        prompts_file.write(np.full(len(ids), uncounted, "u1").data)
                     count += len(ids)
+                    if closes:
+                        ends_file.write(count.to_bytes(8, "little"))
             stream = TokenStream.scan(*files_in(folder, count))
             (folder / "summary.json").write_text(json.dumps([count, stream.largest_id, stream.digest]))
 
-        folder = _entry(f"tokens/{self._content}/{tokenizer.fingerprint}", write)
+        key = f"tokens/{self._content}/{tokenizer and tokenizer.fingerprint}/{template and template.identity}"
+        folder = cache_entry("tokens", key, write)
         count, largest_id, digest = json.loads((folder / "summary.json").read_bytes())
-        return TokenStream(*files_in(folder, count), largest_id, digest)
+        return TokenStream(*files_in(folder, count), largest_id, digest, folder / "ends")
 
     @cached_property
     def _content(self) -> str:
-        digest = hashlib.sha256(json.dumps([_FORMAT, self.fields, "" if self.files else built_in_text()]).encode())
-        for path in self.files:
+        files, how = self.reader.files, [_FORMAT, self.reading.version, self.form, self.reader.fields]
+        digest = hashlib.sha256(json.dumps([*how, "" if files else built_in_text()]).encode())
+        for path in files:
             with path.open("rb") as file:
-                digest.update(f"{kind_of(path)}{is_gzip(path)}".encode() + hashlib.file_digest(file, "sha256").digest())
+                digest.update(
+                    f"{kind_of(path)}{codec_of(path)}".encode() + hashlib.file_digest(file, "sha256").digest()
+                )
         return digest.hexdigest()
 
     @contextlib.contextmanager
     def _reading(self, label: str) -> Iterator[Iterator[Piece]]:
-        total, logged, console = sum(path.stat().st_size for path in self.files), time.monotonic(), self.console
+        total, logged, console = sum(path.stat().st_size for path in self.reader.files), time.monotonic(), self.console
         columns = (label, BarColumn(bar_width=20), DownloadColumn(), TimeRemainingColumn())
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task(label, total=total)
@@ -95,32 +110,14 @@ class TextSource:
                         console.print(f"{label} {done / 1e6:,.0f}/{total / 1e6:,.0f} MB")
 
             try:
-                yield read_pieces(self.files, self.fields, show)
+                yield self.reader.pieces(self.form, show)
             except ConfigError as error:
                 raise ConfigError(f"{self.setting}: {error}") from error
 
 
-def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
-    end_of_text = tokenizer.end_of_text
-    for batch in _batches(pieces):
-        texts = [(end_of_text or "\n") if piece.text is None else piece.text for piece in batch]
-        yield from zip(tokenizer.encode(texts), (piece.is_prompt for piece in batch), strict=True)
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text or "")
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
-            yield batch
-            batch, characters = [], 0
-    yield batch
-
-
-def _entry(key: str, write: Callable[[Path], None]) -> Path:
+def cache_entry(kind: str, key: str, write: Callable[[Path], None]) -> Path:
     """A folder that appears whole or not at all. Of the processes that want it, one writes and the rest wait."""
-    folder = platformdirs.user_cache_path("meshwright") / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder = platformdirs.user_cache_path("meshwright") / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +127,7 @@ def _entry(key: str, write: Callable[[Path], None]) -> Path:
             partial.mkdir(exist_ok=True)  # a killed process may have left it
             try:
                 write(partial)
-                for path in partial.iterdir():
+                for path in filter(Path.is_file, partial.rglob("*")):
                     with path.open("rb") as file:
                         os.fsync(file.fileno())
                 partial.rename(folder)

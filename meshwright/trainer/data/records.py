@@ -1,54 +1,119 @@
-"""Reads text, JSONL and Parquet files as pieces of text of bounded size."""
+"""What a record says: a text, a pair, a chat or token ids. A long text file comes in pieces of bounded size."""
 
-import gzip
-import io
-import json
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import DataConfig
-from meshwright.trainer.data.files import is_gzip, kind_of
+from meshwright.trainer.data.chats import CHAT_FIELDS, OPTIONAL_FIELDS, Chat, chat_of, is_chat, text_of
+from meshwright.trainer.data.files import kind_of
+from meshwright.trainer.data.formats import BLOCK, check_size, opened, read_records, text_blocks
 
-MAX_RECORD = 1 << 24  # characters
-_BLOCK = 1 << 16  # characters
+Form = Literal["text", "pairs", "chats", "ids"]
 _LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
-class Piece(NamedTuple):
-    text: str | None  # None marks the end of a document
-    is_prompt: bool = False
+class Text(NamedTuple):
+    """A record, or a piece of a text file. Its first `prompt` characters do not count."""
+
+    text: str
+    prompt: int = 0
+    opens: bool = True
+    closes: bool = True
+
+
+class Ids(NamedTuple):
+    ids: list[int]
+    counted: list[bool]
+
+
+Piece = Text | Chat | Ids
+
+
+@dataclass(frozen=True)
+class RecordReader:
+    files: Sequence[Path]  # none for the built-in corpus
+    fields: tuple[str, ...]  # the text's, or the prompt's and the completion's, or none
+    first_reading: bool
+
+    def form(self) -> tuple[Form, str | None]:
+        """That of the first record, and a notice if it could have been read in another way."""
+        if len(self.fields) > 1 or self.first_reading:
+            return "pairs" if len(self.fields) > 1 else "text", None
+        for path in self.files:
+            with opened(path) as (stream, _):
+                if (kind := kind_of(path)) == "text":
+                    is_json = re.match(r'\s*(\[\s*)?\{\s*"', next(text_blocks(path, stream), ""))
+                    return "text", is_json and f"{path} looks like JSON, but is trained on as text. Name it .jsonl."
+                for where, record in read_records(path, kind, stream, self._wanted(None)):
+                    if record:
+                        return self._form_of(where, record)
+        return "text", None
+
+    def pieces(self, form: Form, on_bytes: Callable[[int], None]) -> Iterator[Piece]:
+        """`on_bytes` hears how much of the files has been read."""
+        if not self.files:
+            yield from _text_pieces([built_in_text()], closes=False)
+        done = 0
+        for number, path in enumerate(self.files, 1):
+            with opened(path) as (stream, position):
+                for piece in self._file_pieces(path, stream, form, number == len(self.files)):
+                    on_bytes(done + position())
+                    yield piece
+            done += path.stat().st_size
+
+    def _file_pieces(self, path: Path, stream: Any, form: Form, is_last: bool) -> Iterator[Piece]:
+        if (kind := kind_of(path, self.first_reading)) == "text":
+            if form != "text":
+                raise ConfigError(f"{path} is plain text, which has no fields for {form}. Name files of records.")
+            yield from _text_pieces(text_blocks(path, stream), closes=not is_last)
+            return
+        for where, record in read_records(path, kind, stream, self._wanted(form)):
+            _check_object(where, record)
+            if record and form in ("text", "pairs"):
+                yield from self._texts(where, record)
+            elif record and (piece := (chat_of if form == "chats" else _ids_of)(where, record)):
+                yield piece
+
+    def _wanted(self, form: Form | None) -> list[tuple[str, ...]]:
+        own = [self.fields] * bool(self.fields)
+        others = [*CHAT_FIELDS, ("input_ids",), (*OPTIONAL_FIELDS, "labels", "attention_mask")]
+        return own if form in ("text", "pairs") else others if form else own + others
+
+    def _form_of(self, where: str, record: Any) -> tuple[Form, str | None]:
+        _check_object(where, record)
+        other: Form | None = "ids" if "input_ids" in record else "chats" if is_chat(record) else None
+        if self.fields and (self.fields[0] in record or other is None or self.fields != ("text",)):
+            advice = f"To read it as {other}, set data.text_field=null."
+            return "text", other and f"{where} is trained on by its '{self.fields[0]}'. {advice}"
+        return other or "chats", None
+
+    def _texts(self, where: str, record: Mapping[str, Any]) -> Iterator[Text]:
+        for field in self.fields or ("text",):
+            if field not in record:
+                raise ConfigError(
+                    f"{where} has no field '{field}', only {repr(list(record))[:200]}. "
+                    "Set data.text_field, or data.prompt_field and data.completion_field."
+                )
+        texts = [text_of(where, field, record[field]) for field in self.fields or ("text",)]
+        check_size(where, sum(map(len, texts)))
+        if any(texts) and self.first_reading:
+            for index, text in enumerate(texts, 1):
+                yield from (Text(x, len(x) * (index < len(texts)), False, False) for x in _whole_words([text]))
+            yield Text("", opens=False)
+        elif any(texts):
+            yield Text("".join(texts), len(texts[0]) * (len(texts) > 1))
 
 
 def fields_of(data: DataConfig) -> tuple[str, ...]:
-    """The text's field, or the prompt's and the completion's."""
     if data.prompt_field is None and data.completion_field is None:
-        return (data.text_field,)
+        return () if data.text_field is None else (data.text_field,)
     if data.prompt_field is None or data.completion_field is None:
         raise ConfigError("Only one of data.prompt_field and data.completion_field is set. Set both, or neither.")
     return data.prompt_field, data.completion_field
-
-
-def read_pieces(files: Sequence[Path], fields: Sequence[str], on_bytes: Callable[[int], None]) -> Iterator[Piece]:
-    """No files means the built-in corpus. `on_bytes` hears how much of the files has been read."""
-    if not files:
-        yield from map(Piece, _whole_words([built_in_text()]))
-    done = 0
-    for path in files:
-        try:
-            with path.open("rb") as raw:
-                for piece in _file_pieces(path, gzip.open(raw) if is_gzip(path) else raw, fields):  # noqa: SIM115
-                    if piece.text:
-                        on_bytes(done + (0 if raw.closed else raw.tell()))
-                    yield piece
-        except (OSError, EOFError, zlib.error) as error:
-            raise ConfigError(f"{path} cannot be read: {error}.") from error
-        done += path.stat().st_size
-        if kind_of(path) == "text" and path != files[-1]:
-            yield Piece(None)
 
 
 def built_in_text() -> str:
@@ -57,110 +122,40 @@ def built_in_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def _file_pieces(path: Path, stream: Any, fields: Sequence[str]) -> Iterator[Piece]:
-    if kind_of(path) == "parquet":
-        yield from _record_pieces(_parquet_records(path, stream, fields), fields)
-        return
-    with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as text:  # bad bytes are found where lines are known
-        if kind_of(path) == "jsonl":
-            yield from _record_pieces(_json_records(path, text), fields)
-        elif len(fields) > 1:
-            raise ConfigError(f"{path} is plain text, which has no data.prompt_field. Name JSONL or Parquet files.")
-        else:
-            yield from map(Piece, _whole_words(_text_blocks(path, text)))
+def _check_object(where: str, record: Any) -> None:
+    if not isinstance(record, dict):
+        raise ConfigError(f'{where} is not an object. Write each record as one, as in {{"text": "..."}}.')
 
 
-def _text_blocks(path: Path, text: IO[str]) -> Iterator[str]:
-    line = 1
-    while block := text.read(_BLOCK):
-        _check_utf8(path, line, block)
-        line += block.count("\n")
-        yield block
+def _ids_of(where: str, record: Mapping[str, Any]) -> Ids | None:
+    """Labels line up with the ids, as in `transformers`."""
+    ids = record.get("input_ids")
+    if not isinstance(ids, list) or not all(type(each) is int and 0 <= each < 2**31 for each in ids):
+        raise ConfigError(f"{where} needs a list of token ids in 'input_ids'.")
+    labels, seen = record.get("labels") or ids, record.get("attention_mask") or [1] * len(ids)
+    if not all(isinstance(each, list) and len(each) == len(ids) for each in (labels, seen)):
+        raise ConfigError(f"{where} needs 'labels' and 'attention_mask', if it has them, as long as its 'input_ids'.")
+    kept = [(token, label) for token, label, is_seen in zip(ids, labels, seen, strict=True) if is_seen]
+    if any(label not in (token, -100) for token, label in kept):
+        raise ConfigError(f"{where} has a label that is neither -100 nor its own input id. Do not shift the labels.")
+    return Ids([token for token, _ in kept], [label != -100 for _, label in kept]) if kept else None
 
 
-def _check_utf8(path: Path, first_line: int, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise ConfigError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+def _text_pieces(blocks: Iterable[str], closes: bool) -> Iterator[Text]:
+    yield from (Text(part, opens=not index, closes=False) for index, part in enumerate(_whole_words(blocks)))
+    if closes:
+        yield Text("", opens=False)
 
 
 def _whole_words(texts: Iterable[str]) -> Iterator[str]:
     """The same text, cut where a word ends so that no token is."""
     rest = ""
     for text in texts:
-        for start in range(0, len(text), _BLOCK):
-            if len(rest) >= _BLOCK:
+        for start in range(0, len(text), BLOCK):
+            if len(rest) >= BLOCK:
                 cut = words.end() if (words := _LAST_WORD_END.match(rest)) else len(rest)
                 yield rest[:cut]
                 rest = rest[cut:]
-            rest += text[start : start + _BLOCK]
+            rest += text[start : start + BLOCK]
     if rest:
         yield rest
-
-
-def _json_records(path: Path, text: IO[str]) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
-        where = f"{path}, line {number},"
-        _check_size(where, len(line.removesuffix("\n")))
-        _check_utf8(path, number, line)
-        if line.strip():
-            try:
-                yield where, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                raise ConfigError(f"{where} is not valid JSON ({cause}). Write one object on each line.") from None
-
-
-def _parquet_records(path: Path, stream: IO[bytes], fields: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet  # slow to import
-
-    try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        _check_fields(str(path), table.schema_arrow.names, fields)
-        batches = table.iter_batches(64, columns=list(fields), use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{path}, row {number},", row
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise ConfigError(f"{path} cannot be read as Parquet: {error}") from error
-
-
-def _record_pieces(records: Iterable[tuple[str, Any]], fields: Sequence[str]) -> Iterator[Piece]:
-    for where, record in records:
-        if not isinstance(record, dict):
-            raise ConfigError(f'{where} is not an object. Write one on each line, as in {{"{fields[-1]}": "..."}}.')
-        if record:
-            _check_fields(where, list(record), fields)
-        texts = [_text_of(where, field, record.get(field)) for field in fields]
-        _check_size(where, sum(map(len, texts)))
-        if any(texts):
-            for index, text in enumerate(texts, 1):
-                yield from (Piece(part, is_prompt=index < len(texts)) for part in _whole_words([text]))
-            yield Piece(None)
-
-
-def _text_of(where: str, field: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise ConfigError(f"{where} has a value of type {type(value).__name__} in '{field}', where text is needed.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ConfigError(f"{where} has half of a surrogate pair in '{field}'. Remove that escape.") from None
-    return value
-
-
-def _check_fields(where: str, present: Sequence[str], fields: Sequence[str]) -> None:
-    for field in fields:
-        if field not in present:
-            raise ConfigError(
-                f"{where} has no field '{field}', only {repr(list(present))[:200]}. "
-                "Set data.text_field, or data.prompt_field and data.completion_field."
-            )
-
-
-def _check_size(where: str, characters: int) -> None:
-    if characters > MAX_RECORD:
-        raise ConfigError(f"{where} is longer than the limit of {MAX_RECORD:,} characters a record. Split it.")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +30,10 @@ class Tokenizer(Protocol):
     def end_of_text(self) -> str | None:
         """The token that ends a document, if there is one."""
 
+    @property
+    def prefix(self) -> Sequence[int]:
+        """What it puts before a text: its BOS, or nothing."""
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
     def portable(self) -> "HubTokenizer":
@@ -40,6 +45,7 @@ class ByteTokenizer:
     vocab_size = 256
     fingerprint = "bytes"
     end_of_text = None
+    prefix = ()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -58,6 +64,7 @@ class ByteTokenizer:
 class CharTokenizer:
     alphabet: str  # sorted
     end_of_text = None
+    prefix = ()
 
     @property
     def vocab_size(self) -> int:
@@ -115,9 +122,26 @@ class HubTokenizer:
 
     @cached_property
     def prefix(self) -> list[int]:
-        """What the tokenizer puts before a text: its BOS, or nothing."""
         encoding = self._library.encode(self.end_of_text or self.token(self.vocab_size - 1) or "a")
         return encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self._library.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Files of their own come before the settings."""
+        given = (json.loads(self.files.get("chat_template.json", "{}")) | self.settings).get("chat_template")
+        found = (
+            {"default": given} if isinstance(given, str) else {each["name"]: each["template"] for each in given or ()}
+        )
+        files = {Path(name).stem: text.decode() for name, text in self.files.items() if name.endswith(".jinja")}
+        return {"default" if name == "chat_template" else name: text for name, text in (files or found).items()}
+
+    def with_chat_template(self, template: str) -> "HubTokenizer":
+        others = {name: content for name, content in self.files.items() if "chat_template" not in name}
+        return replace(self, files=others | {"chat_template.jinja": template.encode()})
 
     def token(self, index: int) -> str | None:
         return self._library.id_to_token(index)
@@ -132,7 +156,7 @@ class HubTokenizer:
         library.no_padding()
         return library
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
         return max(self._library.get_vocab().values()) + 1
 
@@ -143,6 +167,16 @@ class HubTokenizer:
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._library.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With each token's first character, and the one after its last."""
+        encodings = self._untrimmed.encode_batch(list(texts), add_special_tokens=False)
+        return [(np.array(each.ids, np.uint32), np.array(each.offsets, np.int64).reshape(-1, 2)) for each in encodings]
+
+    @cached_property
+    def _untrimmed(self) -> tokenizers.Tokenizer:
+        """A post-processor may leave a token's spaces out of its offsets."""
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._library.to_str()) | {"post_processor": None}))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(list(ids), skip_special_tokens=False)

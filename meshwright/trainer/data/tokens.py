@@ -1,4 +1,4 @@
-"""Token ids on disk: the cache's files, and the `.bin` files of nanoGPT and llm.c."""
+"""Token ids on disk, as one stream."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.conf.errors import ConfigError
-from meshwright.trainer.data.files import is_gzip
 
-_LLMC_HEADER = 1024  # bytes: a magic number, a version and the token count as int32, then padding
-_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _BLOCK = 1 << 20  # tokens
 
 
@@ -41,6 +38,7 @@ class TokenStream:
     prompts: TokenFile | None
     largest_id: int
     digest: str  # of the ids and the prompt marks, however they are stored; checkpoints hold it
+    ends: Path | None = None  # of a file with the end of each record, as int64
 
     @classmethod
     def scan(cls, files: Sequence[TokenFile], prompts: TokenFile | None = None) -> "TokenStream":
@@ -49,6 +47,8 @@ class TokenStream:
             for block in file.blocks():
                 digest.update(block.astype("<u4").data)
                 largest = max(largest, int(block.max()))
+                if block.dtype.kind == "i" and block.min() < 0:
+                    raise ConfigError(f"{file.path} has the token id {block.min()}. Ids cannot be negative.")
         for block in prompts.blocks() if prompts else ():
             digest.update(block.data)
         return cls(tuple(files), prompts, largest, digest.hexdigest()[:32])
@@ -64,20 +64,13 @@ class TokenStream:
             ids[held] = self.files[index].open()[positions[held] - starts[index]]
         return ids
 
-
-def open_bin(path: Path) -> TokenFile:
-    if is_gzip(path):
-        raise ConfigError(f"{path} is compressed, but token ids are read in place. Unpack it first.")
-    size = path.stat().st_size
-    magic, version, count = np.fromfile(path, "<u4", 3).tolist() if size >= 12 else (0, 0, 0)
-    if magic not in {known for known, _ in _LLMC_DTYPES}:
-        if size % 2:
-            raise ConfigError(f"{path} has an odd number of bytes, so it is not a file of uint16 ids.")
-        return TokenFile(path, "<u2", size // 2)
-    if (dtype := _LLMC_DTYPES.get((magic, version))) is None:
-        raise ConfigError(f"{path} has an llm.c header of the unknown version {version}.")
-    if size != (expected := _LLMC_HEADER + count * np.dtype(dtype).itemsize):
-        raise ConfigError(
-            f"{path} has {size:,} bytes, but its llm.c header promises {count:,} tokens in {expected:,}. Copy it again."
-        )
-    return TokenFile(path, dtype, count, _LLMC_HEADER)
+    def record_ends(self, end_of_text: int | None) -> np.ndarray:
+        """In files of ids, a record ends with each end-of-text token, and with each file."""
+        found, start = [np.fromfile(self.ends, "<i8")] if self.ends else [], 0
+        for file in () if self.ends else self.files:
+            for block in file.blocks():
+                found.append(start + 1 + np.flatnonzero(block == end_of_text))
+                start += len(block)
+            found.append(np.array([start]))
+        ends = np.unique(np.concatenate([*found, [len(self)]]))
+        return ends[ends > 0]

@@ -11,7 +11,7 @@ from meshwright.conf.schema import TrainConfig
 from meshwright.models.family import ModelSource
 from meshwright.strategies.plan import Plan, Stage
 from meshwright.trainer.checkpoints.manifest import Checkpoint
-from meshwright.trainer.data.dataset import Batch
+from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.engines.state import EngineState
 from meshwright.trainer.optim.learning_rate import learning_rate
 from meshwright.trainer.optim.protocol import Optimizer
@@ -29,6 +29,7 @@ class EngineSetup:
     start: Checkpoint | None  # replaces the model's initial weights
     inspected: bool  # the state keeps the gradients that each update consumed
     timeout_s: float
+    in_base: frozenset[str] = frozenset()  # the parameters that checkpoints leave to the model's own files
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.optimizer.config, step, self.train.steps)

@@ -40,6 +40,7 @@ def fill_initial(model: ModelSource, slot: Slot, at: Coordinate, flat: Tensor, h
 
 class EngineState(ABC):
     at: Coordinate
+    in_base: frozenset[str] = frozenset()
     updates: Tensor  # how many there have been; a skipped step does not count
     loss_scale_history: Tensor | None
 
@@ -57,16 +58,19 @@ class EngineState(ABC):
 
     def own_share(self) -> Iterator[Box]:
         """What this rank writes of a checkpoint. Every element has one writer."""
-        return itertools.chain(() if any(self.at) else self._counters(), self._owned(self.holdings()))
+        return itertools.chain(() if any(self.at) else self._counters(), self._owned(self._saved(self.holdings())))
 
     def inspected_share(self, row: Mapping[str, float]) -> Iterator[Box]:
         return self._owned(itertools.chain(self.consumed_gradients(row), self.holdings()))
 
     def restore(self, reader: "ShardReader", holdings: Iterable[Holding]) -> None:
         boxes = [box for box in self._counters() if box.name != LOSS_SCALE or LOSS_SCALE in reader]
-        for prefix, slot, flat, held, _ in holdings:
+        for prefix, slot, flat, held, _ in self._saved(holdings):
             boxes += slot_boxes(prefix, slot, self.at, flat, held, held)
         reader.fill(boxes)
+
+    def _saved(self, holdings: Iterable[Holding]) -> Iterator[Holding]:
+        return (each for each in holdings if each.slot.parameter.name not in self.in_base)
 
     def _owned(self, holdings: Iterable[Holding]) -> Iterator[Box]:
         for prefix, slot, flat, held, own in holdings:

@@ -13,6 +13,7 @@ def checked(config: Config, to_launch: bool, local_ranks: int | None) -> Config:
     """`config` with its device settled."""
     _check_batch(config)
     _check_profile(config)
+    _check_best(config)
     _check_devices(config)
     ranks = local_ranks or config.parallel.devices or Mesh.of(config.parallel).size
     config = config.replace(device=_device(config, ranks))
@@ -39,6 +40,12 @@ def _check_batch(config: Config) -> None:
             f"train.global_batch_size={batch} does not divide by {parts}. "
             f"Use a multiple of {unit}, such as {-(-batch // unit) * unit}."
         )
+
+
+def _check_best(config: Config) -> None:
+    validates = config.data.val_fraction or config.data.val_path
+    if config.checkpoint.keep_best and not (validates and config.checkpoint.keep):
+        raise ConfigError("checkpoint.keep_best=true needs validation data, and checkpoint.keep of 1 or more.")
 
 
 def _check_profile(config: Config) -> None:

@@ -1,5 +1,6 @@
 """A config with its model, its data and its plan."""
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -11,19 +12,21 @@ from rich.console import Console
 from torch import nn
 
 from meshwright.conf.schema import Config
-from meshwright.models.families import describe_model
 from meshwright.models.family import ModelSource
 from meshwright.models.origin import Origin
 from meshwright.strategies.compiler import compile_model
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.checkpoints.agreement import check_agreement
 from meshwright.trainer.checkpoints.attachments import saved_tokenizer
-from meshwright.trainer.checkpoints.manifest import Checkpoint, DataIdentity
+from meshwright.trainer.checkpoints.manifest import Base, Checkpoint, DataIdentity
+from meshwright.trainer.data.batch import Batches, Unread
 from meshwright.trainer.data.corpus import load_corpus
-from meshwright.trainer.data.dataset import Batches, Dataset, Unread
-from meshwright.trainer.data.tokenizers import Tokenizer
+from meshwright.trainer.data.dataset import Dataset
+from meshwright.trainer.data.findings import data_notices
+from meshwright.trainer.data.sources import is_by_records
+from meshwright.trainer.data.tokenizers import CharTokenizer, Tokenizer
 from meshwright.trainer.engines.protocol import EngineSetup
-from meshwright.trainer.job.model import open_model, with_weights
+from meshwright.trainer.job.model import described, open_model, with_tuning, with_weights
 from meshwright.trainer.launch import launch
 from meshwright.trainer.optim.registry import optimizer_for
 from meshwright.trainer.runtime.assignment import Assignment, StepHook
@@ -39,6 +42,7 @@ class Draft:
     data: Batches
     _: KW_ONLY
     origin: Origin = field(default_factory=Origin)
+    base: Base | None = None
     notices: tuple[str, ...] = ()
     tokenizer: Tokenizer | None = None
     data_identity: DataIdentity | None = None
@@ -52,6 +56,7 @@ class Job(Draft):
     plan: Plan
     staging: Path | None = None  # where ranks write checkpoints; without it they neither save nor stop early
     inspected: bool = False  # ranks send their gradients and state after every step, and a NaN is not an error
+    best_loss: float = math.inf  # of the checkpoint that `checkpoint.keep_best` holds
 
     @property
     def first_step(self) -> int:
@@ -66,10 +71,19 @@ class Job(Draft):
         config, data_digest = self.config, repr((self.data_identity, self.config.data.shuffle))
         optimizer = optimizer_for(config.optim)
         engine = EngineSetup(
-            self.plan, self.model, optimizer, config.train, self.start, self.inspected, config.run.timeout
+            self.plan,
+            self.model,
+            optimizer,
+            config.train,
+            self.start,
+            self.inspected,
+            config.run.timeout,
+            self.base.parameters if self.base else frozenset(),
         )
         sections = config.run, config.checkpoint, config.profile
-        return Assignment(engine, self.data, data_digest, *sections, self.staging, send_weights, after_step)
+        return Assignment(
+            engine, self.data, data_digest, *sections, self.staging, send_weights, after_step, self.best_loss
+        )
 
     def launch(self, stop: threading.Event | None = None, **options: Any) -> AbstractContextManager[Iterator[Event]]:
         """Runs the job while its events are read. `options` are those of `assignment`."""
@@ -78,20 +92,29 @@ class Job(Draft):
 
 def draft(config: Config, console: Console | None = None, start: Checkpoint | None = None) -> Draft:
     """Reads the data and opens the model. `console` shows the progress of tokenising."""
-    config = config.replace(model=describe_model(config.model, start.manifest.model if start else None))
-    corpus = load_corpus(config.data, config.model.pretrained, console, _resumed_tokenizer(config, start))
-    config, model = open_model(config, corpus)
+    notices: list[str] = []
+    config = config.replace(model=described(config.model, start, notices.append))
+    reading = start.manifest.data.reading if start else None
+    corpus = load_corpus(config.data, config.model.source, console, resumed_tokenizer(config, start), reading)
+    model = with_weights(open_model(config, corpus, start), start)
+    config = model.config
     data = Dataset.split(corpus, config.data, config.train)
-    identity = DataIdentity(digest=corpus.training.digest, tokens=len(corpus.training), samples=data.training.samples)
+    tokens = sum(len(part.stream) for part in corpus.sources)
+    identity = DataIdentity(digest=data.digest(), tokens=tokens, samples=data.samples, reading=corpus.reading)
     if start is not None:
         check_agreement(start, config, identity)
-    model, origin, said = with_weights(config.model, model, start)
+    notices += (
+        *model.notices,
+        *corpus.notices,
+        *data_notices(data, range(start.step + 1 if start else 1, config.train.steps + 1)),
+    )
     return Draft(
         config,
-        model,
+        model.source,
         data,
-        origin=origin,
-        notices=(*said,),
+        origin=model.origin,
+        base=model.base,
+        notices=(*notices,),
         tokenizer=corpus.tokenizer,
         data_identity=identity,
         start=start,
@@ -99,19 +122,26 @@ def draft(config: Config, console: Console | None = None, start: Checkpoint | No
 
 
 def outline(config: Config, console: Console | None = None) -> Draft:
-    """A draft that can be planned and not run. It reads no weights, and data only to learn the vocabulary."""
-    config = config.replace(model=describe_model(config.model, None))
-    corpus = None if config.model.vocab_size else load_corpus(config.data, config.model.pretrained, console)
-    return Draft(*open_model(config, corpus), Unread())
+    """A draft that can be planned and not run. It reads no weights, and data only to learn a sample's shape."""
+    config = config.replace(model=described(config.model, None, lambda _: None))
+    needs_data = not config.model.vocab_size or is_by_records(config.data)
+    model = with_tuning(
+        open_model(config, load_corpus(config.data, config.model.source, console) if needs_data else None), None
+    )
+    return Draft(model.config, model.source, Unread())
 
 
 def compile_job(module: nn.Module, config: Config) -> Plan:
     return compile_model(module, config, optimizer_for(config.optim))
 
 
-def _resumed_tokenizer(config: Config, start: Checkpoint | None) -> Tokenizer | None:
+def resumed_tokenizer(config: Config, start: Checkpoint | None) -> Tokenizer | None:
     """A resumed run does not need the folder or the hub that its tokenizer came from."""
-    if start is None or (config.data.tokenizer or config.model.pretrained) in (None, "bytes", "chars"):
+    if start is None or (name := config.data.tokenizer or config.model.pretrained) in (None, "bytes"):
         return None
-    saved = start.manifest.settings["data.tokenizer"], start.manifest.model.pretrained
-    return saved_tokenizer(start) if saved == (config.data.tokenizer, config.model.pretrained) else None
+    settings, data = start.manifest.settings, config.data
+    then = settings["data.tokenizer"] or start.manifest.model.pretrained, settings.get("data.chat_template")
+    saved = saved_tokenizer(start) if then == (name, data.chat_template) else None
+    if saved is None or name != "chars":
+        return saved
+    return CharTokenizer(saved.decode(range(saved.vocab_size)))

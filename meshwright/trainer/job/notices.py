@@ -11,7 +11,7 @@ _FAR_BELOW = 8  # times
 def notices(given: Config, settled: Config, plan: Plan) -> Iterator[str]:
     yield from plan.notices
     length, positions = settled.data.seq_len or 0, settled.model.n_positions
-    if given.data.seq_len is None and length * _FAR_BELOW <= positions:
+    if given.data.seq_len is None and settled.data.packing == "stream" and length * _FAR_BELOW <= positions:
         yield (
             f"data.seq_len is unset, so samples have {length} tokens, though the model takes up to {positions:,}. "
             "Set data.seq_len for a real run."

@@ -14,7 +14,7 @@ from meshwright.conf.schema import Config
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.checkpoints.manifest import Checkpoint
 from meshwright.trainer.job.checks import check_machine, checked
-from meshwright.trainer.job.job import Job, compile_job, draft, outline
+from meshwright.trainer.job.job import Draft, Job, compile_job, draft, outline
 from meshwright.trainer.job.notices import notices
 from meshwright.trainer.planner.fitting import does_not_fit, overflow
 from meshwright.trainer.planner.hardware import check_cluster
@@ -43,6 +43,12 @@ def prepare(
     check_cluster(given)
     config = checked(given, to_launch, local_ranks)
     drafted = draft(config, console, start) if to_launch else outline(config, console)
+    if not any(weight.requires_grad for weight in drafted.model.skeleton().parameters()):
+        raise ConfigError("The model has no parameter that trains. Leave at least one unfrozen.")
+    return planned(given, drafted, to_launch, local_ranks)
+
+
+def planned(given: Config, drafted: Draft, to_launch: bool, local_ranks: int | None) -> PlannedJob:
     module, ranking = drafted.model.skeleton(), None
     with compiling():
         if given.parallel.searched:

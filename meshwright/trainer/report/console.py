@@ -1,6 +1,7 @@
 """The terminal: a run's heading and its progress."""
 
 import contextlib
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from meshwright.conf.schema import spelled
 from meshwright.trainer.job.job import Job
 from meshwright.trainer.runtime.events import Row
 
@@ -44,11 +46,18 @@ def print_heading(console: Console, job: Job) -> None:
     ranks = count(plan.mesh.size, *(("thread",) if config.launcher == "threads" else ("process", "processes")))
     layers = sum(len(chunk) for stage in plan.stages for chunk in stage.layers.values())
     shape = "" if model.target else f"{count(model.n_head, 'head')}, width {model.n_embd:,}, "
+    trained = sum(math.prod(each.shape) for each in plan.parameters.values() if each.trainable)
+    data = " + ".join(spelled(part.path) for part in config.data.mix) or spelled(config.data.path or "built-in corpus")
+    packing = {"documents": ", packed from whole records", "none": ", one record a sample"}.get(
+        str(config.data.packing), ""
+    )
     lines = {
         "model": f"{model.pretrained or model.target or 'GPT-2'}: {count(layers, 'layer')}, {shape}"
-        f"vocabulary {model.vocab_size:,}; {plan.parameter_count:,} parameters",
-        "data": f"{config.data.path or 'built-in corpus'}: {count(config.train.steps, 'step')} of "
-        f"{config.train.global_batch_size:,} x {config.data.seq_len:,} tokens",
+        f"vocabulary {model.vocab_size:,}; {plan.parameter_count:,} parameters"
+        + f", of which {trained:,} train"
+        * (trained < plan.parameter_count),
+        "data": f"{data}: {count(config.train.steps, 'step')} of "
+        f"{config.train.global_batch_size:,} x {config.data.seq_len:,} tokens{packing}",
         "layout": f"{plan.mesh}: {ranks} on {plan.device}; {plan.schedule} with "
         f"{count(plan.micro_batches, 'micro-batch', 'micro-batches')} of {plan.micro_batch_size}",
         "passes": ", ".join(record.name for record in plan.history) or "none",

@@ -15,13 +15,13 @@ _PRODUCT_SIZE = 768
 
 
 def mfu_per_token_rate(job: Job, machines: int = 1) -> float | None:
-    """What to multiply tokens a second by. Backward counts as two forwards, and recomputation as nothing.
+    """What to multiply tokens a second by.
 
     Call it before the ranks start: a CPU's peak is measured. None for a GPU whose peak is not known.
     """
     plan, seq_len, given = job.plan, job.config.data.seq_len, job.config.run.peak_tflops
     assert seq_len is not None
-    flops_per_token = 3 * sum(stage.flops for stage in plan.stages) / (plan.micro_batch_size * plan.mesh.dp * seq_len)
+    flops_per_token = plan.training_flops / (plan.micro_batch_size * plan.mesh.dp * seq_len)
     if plan.device == "cpu":
         return flops_per_token / (machines * (given * 1e12 if given else _cpu_peak()))
     name = torch.cuda.get_device_name()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.schema import Config
 from meshwright.trainer.checkpoints.agreement import allowed_changes, settings_of
 from meshwright.trainer.checkpoints.attachments import attach
+from meshwright.trainer.checkpoints.base import with_checksum
 from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.checkpoints.store import CheckpointStore, Notify, find_checkpoint
@@ -62,26 +64,30 @@ class TrainingRun:
             for event in events:
                 if isinstance(event, ShardsWritten):
                     self.folder.sync_metrics()
-                    self.saved = self._commit(event.step)
+                    self.saved = self._commit(event)
                     continue
                 if isinstance(event, StepDone):
                     self.step = int(event.row["step"])
                 yield event
 
-    def _commit(self, step: int) -> Path:
+    def _commit(self, written: ShardsWritten) -> Path:
         job, config = self.job, self.job.config
         assert job.staging is not None and job.data_identity is not None
+        val_loss = written.val_loss if math.isfinite(written.val_loss or 0) else None
         end_of_text = job.tokenizer.end_of_text if job.tokenizer else None
         manifest = Manifest(
-            step=step,
+            step=written.step,
+            base=job.base,
+            val_loss=val_loss,
             model=config.model,
             settings=settings_of(config),
             data=job.data_identity,
             end_of_text=end_of_text,
             files={},
         )
-        rest = functools.partial(attach, tokenizer=job.tokenizer, origin=job.origin)
-        return self.store.commit(job.staging, job.plan.mesh.size, manifest, rest, config.checkpoint.keep)
+        origin = job.origin if job.base is None else replace(job.origin, unused={})
+        rest, saving = functools.partial(attach, tokenizer=job.tokenizer, origin=origin), config.checkpoint
+        return self.store.commit(job.staging, job.plan.mesh.size, manifest, rest, saving.keep, saving.keep_best)
 
     def rewind(self, start: Checkpoint | None) -> None:
         """Leaves the folder as it was at `start`, ready for another attempt."""
@@ -89,7 +95,7 @@ class TrainingRun:
         self.store.clear_staging()
         self.store.set_aside_after(self.step)
         had_rows = self.folder.keep_rows_until(self.step)
-        self.job = replace(self.job, start=start, staging=self.store.new_staging())
+        self.job = replace(self.job, start=start, staging=self.store.new_staging(), best_loss=self.store.best_loss())
         if start is not None:
             self.notify(f"Resuming after step {start.step}, from {start.path}.")
         elif had_rows:
@@ -119,6 +125,8 @@ def open_run(config: Config, console: Console, torchrun: TorchrunRank | None) ->
         if start is not None:
             ShardReader(start)  # refuses a bad index before any rank starts
         job = prepare(config, console=console, start=start, local_ranks=torchrun.local_ranks if torchrun else None)
+        if job.base is not None and job.origin.storage is not None and config.checkpoint.keep:
+            job = replace(job, base=with_checksum(job.base, job.origin.storage))
         if folder is None or not continuing:
             folder = RunFolder.create(config, "train")
             held.enter_context(folder.locked())
@@ -175,6 +183,7 @@ def follow(config: Config, torchrun: TorchrunRank) -> RunFolder:
         )
     start = Checkpoint.open(Path(decision["start"]), verify=False) if decision["start"] else None
     job = replace(prepare(config, start=start, local_ranks=torchrun.local_ranks), staging=Path(decision["staging"]))
+    job = replace(job, best_loss=CheckpointStore.of_run(folder.path).best_loss())
     if job.first_step <= config.train.steps:
         with stop_on_signals() as stop:
             for _ in torchrun.run(job.assignment(), stop):

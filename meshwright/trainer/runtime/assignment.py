@@ -9,7 +9,7 @@ import torch
 
 from meshwright.conf.schema import CheckpointConfig, ProfileConfig, RunConfig
 from meshwright.strategies.plan import Plan
-from meshwright.trainer.data.dataset import Batches
+from meshwright.trainer.data.batch import Batches
 from meshwright.trainer.engines.protocol import EngineSetup
 from meshwright.trainer.runtime.events import Emit
 from meshwright.trainer.transport.heartbeat import Heartbeat
@@ -29,6 +29,7 @@ class Assignment:
     staging: Path | None  # where checkpoints are written
     send_weights: bool  # at the end
     after_step: StepHook | None  # every rank calls it
+    best_loss: float  # a lower validation loss is saved, if the best is kept
 
     @property
     def plan(self) -> Plan:

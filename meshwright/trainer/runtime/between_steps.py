@@ -16,9 +16,10 @@ class BetweenSteps:
 
     def __init__(self, work: Assignment, engine: Engine, link: LauncherLink) -> None:
         self._work, self._engine, self._transport, self._link = work, engine, engine.transport, link
-        self._save: tuple[int, Future[None]] | None = None
+        self._save: tuple[ShardsWritten, Future[None]] | None = None
+        self._best_loss = work.best_loss
 
-    def save_or_stop(self, step: int) -> bool:
+    def save_or_stop(self, step: int, val_loss: float | None) -> bool:
         """Returns whether the run goes on."""
         saving, staging = self._work.checkpoint, self._work.staging
         assert staging is not None
@@ -26,9 +27,12 @@ class BetweenSteps:
         if stopping and not last:
             self._link.stop.set()
             last = True
-        if saving.keep and (last or (saving.every and step % saving.every == 0)):
+        is_best = saving.keep_best and val_loss is not None and val_loss < self._best_loss
+        if is_best and val_loss is not None:
+            self._best_loss = val_loss
+        if saving.keep and (last or is_best or (saving.every and step % saving.every == 0)):
             self.finish_save()
-            self._save = step, self._start_save(staging, step)
+            self._save = ShardsWritten(step, val_loss), self._start_save(staging, step)
         if last:
             self.finish_save()
         return not last
@@ -55,6 +59,6 @@ class BetweenSteps:
             votes = self._transport.all_reduce(counts, WORLD).wait().tolist()
         if self._save is not None and not votes[1]:
             if self._transport.rank == 0:
-                self._link.emit(ShardsWritten(self._save[0]))
+                self._link.emit(self._save[0])
             self._save = None
         return bool(votes[0])

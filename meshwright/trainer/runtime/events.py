@@ -42,6 +42,13 @@ class ShardsWritten:
     """Every rank has written its part of this step's checkpoint."""
 
     step: int
+    val_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    losses: Row
+    targets: int
 
 
 class RankMeasurement(NamedTuple):
@@ -58,5 +65,5 @@ class StepMeasured:
     ranks: Sequence[RankMeasurement]
 
 
-Event = StepDone | StepMeasured | ShardsFetched | StatePart | FinalWeights | ShardsWritten
+Event = StepDone | StepMeasured | ShardsFetched | StatePart | FinalWeights | ShardsWritten | Evaluated
 Emit = Callable[[Event], None]

@@ -18,6 +18,7 @@ from meshwright.trainer.runtime.events import FinalWeights, Row, ShardsFetched, 
 from meshwright.trainer.runtime.inspection import state_parts
 from meshwright.trainer.runtime.read_ahead import read_ahead
 from meshwright.trainer.runtime.timing import StepTimer, is_measured
+from meshwright.trainer.runtime.validation import validate
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Transport
 
@@ -27,6 +28,9 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
     _check_jobs_agree(work, transport, device)
     with torch.inference_mode(plan.deepspeed is None):
         executor = _engine(work.engine, transport, device, link.heartbeat)
+        if not any(parameter.trainable for parameter in plan.parameters.values()):
+            scored = validate(executor, work.data, 1)
+            return emit(scored) if transport.rank == 0 else None
         between = None if work.staging is None else BetweenSteps(work, executor, link)
         # On a CPU, a reading thread would only take its time from the step.
         training_batches = (
@@ -46,9 +50,7 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
                     between.finish_save()
                 raise diverged(row)
             if finite and train.evaluates(step):
-                batches = work.data.validation_batches(plan.micro_batch_size * plan.mesh.dp)
-                if (val_loss := executor.evaluate(step, batches)) is not None:
-                    row["val_loss"] = val_loss
+                row |= validate(executor, work.data, step).losses
             if work.after_step is not None:
                 work.after_step(transport, device)
             if timer and (ranks := timer.gather()):
@@ -60,7 +62,7 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
             if work.engine.inspected:
                 for part in state_parts(step, executor.state.inspected_share(row)):
                     emit(part)
-            if not finite or (between is not None and not between.save_or_stop(step)):
+            if not finite or (between is not None and not between.save_or_stop(step, row.get("val_loss"))):
                 break
         if work.send_weights:
             emit(FinalWeights(transport.rank, executor.state.local_weights(transport)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from meshwright.trainer.data.dataset import Batch, Batches
+from meshwright.trainer.data.batch import Batch, Batches
 
 
 def read_ahead(data: Batches, steps: range) -> Iterator[Batch]:

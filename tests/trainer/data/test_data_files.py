@@ -1,7 +1,10 @@
 """Data as people have it gives the clean file's tokens, or a refusal that names the place."""
 
+import csv
 import gzip
+import io
 import json
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from meshwright.conf.compose import load_config
 from meshwright.conf.errors import ConfigError
 from meshwright.strategies.kernels.loss import IGNORED
 from meshwright.testing import assert_matches_reference, small_job
-from meshwright.trainer.data import cache, records
+from meshwright.trainer.data import cache, formats
 from meshwright.trainer.data.corpus import load_corpus
 from meshwright.trainer.data.dataset import Dataset
 
@@ -37,6 +40,23 @@ def parquet(**columns):
     return sink.getvalue().to_pybytes()
 
 
+def table(delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("id", "text"), *enumerate(TEXTS)])
+    return text.getvalue()
+
+
+def arrow(new):
+    rows, sink = pyarrow.table({"text": TEXTS}), pyarrow.BufferOutputStream()
+    with new(sink, rows.schema) as writer:
+        writer.write_table(rows, 2)
+    return sink.getvalue().to_pybytes()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
 def llmc(ids, magic=20240520, version=1, dtype="<u2"):
     return np.array([magic, version, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
 
@@ -56,6 +76,14 @@ SAME = {
     "plain.TXT.gz": gzip.compress(bytes(IDS)),
     "nanogpt.BIN": np.array(IDS, "<u2").tobytes(),
     "llmc.bin": llmc(IDS),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "commas.csv": table(","),
+    "tabs.tsv": table("\t"),
+    "sheet.csv": ("My corpus;\r\n\r\n" + table(";").replace("text", " Text") + ";\r\n").encode("utf-8-sig"),
+    "stream.arrow": arrow(pyarrow.ipc.new_stream),
+    "file.arrow": arrow(pyarrow.ipc.new_file),
+    "rows.npy": npy(np.array([IDS], ">i4")),
 }
 
 
@@ -70,7 +98,14 @@ def test_every_form_gives_the_same_tokens_and_identity(name):
 
 BAD = {
     "broken.jsonl": ('{"text": "a"}\n\n{"text": "b\n', "broken.jsonl, line 3, is not valid JSON"),
-    "array.json": ('[{"text": "a"}]', "array.json, line 1, is not an object"),
+    "strings.json": ('[\n"a"]', "strings.json, line 2, is not an object"),
+    "cut.json": ('[{"text": "a"},\n{"text": "b"}', "cut.json, line 2, is not valid JSON"),
+    "ragged.csv": ("id,text\n1,a\n2,b, and c\n", "ragged.csv, line 3, is not a row of the table"),
+    "open.csv": ('id,text\n1,"a\n2,b\n', "open.csv, line 2, is not a row of the table"),
+    "headless.csv": ("1,a\n2,b\n", "has no column 'text'"),
+    "wide.bin": (np.arange(99, dtype="<i4").tobytes(), "plainly not uint16.*bin_dtype=int32"),
+    "real.npy": (npy(np.ones(4)), "holds float64"),
+    "negative.npy": (npy(np.array([1, -100])), "token id -100"),
     "deep.jsonl": ("[" * 100_000, "deep.jsonl, line 1, is not valid JSON"),
     "field.jsonl": ('{"text": "a"}\n{"body": "b"}', r"line 2, has no field 'text', only \['body'\]"),
     "number.jsonl": ('{"text": 7}', "line 1, has a value of type int in 'text'"),
@@ -96,9 +131,9 @@ def test_a_bad_file_is_refused_with_its_place(name):
 
 
 def test_a_record_past_the_limit_is_refused():
-    line = json.dumps({"text": "a" * (records.MAX_RECORD - len('{"text": ""}'))})
+    line = json.dumps({"text": "a" * (formats.MAX_RECORD - len('{"text": ""}'))})
     with pytest.raises(ConfigError, match="line 2, is longer than the limit of 16,777,216"):
-        token_ids(write("long.jsonl", f"{line}\n{line} \n"))
+        token_ids(write("long.jsonl", f"{line}\n{line[:-1]} }}\n"))
 
 
 @pytest.mark.parametrize("path", ["my [set]", "my [set]/**/*t*", "my*/**/[abc].*"])
@@ -108,6 +143,34 @@ def test_folders_and_globs_take_data_files_in_name_order(path):
     for name in ("README.md", "info.json", ".hidden.txt", ".git/x.txt"):
         write(f"my [set]/{name}", "not data")
     assert bytes(token_ids(f"data.path={path}")) == b"A\nC"
+
+
+def test_a_list_of_paths_keeps_its_order_and_a_folder_names_what_it_skips():
+    write("set/a.json", '[{"text": "A"}]'), write("set/notes.docx", "?"), write("b c.txt", "B")
+    path = "data.path=[b c.txt,set]"
+    assert bytes(token_ids(path)) == b"B\nA\n"
+    (notice,) = load_corpus(load_config([path]).data, None).notices
+    assert "skips notes.docx" in notice
+
+
+def test_of_a_folder_that_datasets_saved_only_the_train_splits_own_files_are_taken():
+    write("set/dataset_dict.json", '{"splits": ["train", "test"]}')
+    for split in ("train", "test"):
+        write(f"set/{split}/state.json", '{"_data_files": [{"filename": "data-0.arrow"}]}')
+        for name in ("data-0", "cache-1"):
+            write(f"set/{split}/{name}.arrow", arrow(pyarrow.ipc.new_stream))
+    assert token_ids("data.path=set") == IDS
+
+
+@pytest.mark.parametrize("path", ["set/text", "set/text.idx", "set/text.bin", "set", "set/*"])
+def test_megatrons_pair_is_read_by_its_index(path):
+    write("set/text.bin", np.array([1, 70_000, 3], "<i4").tobytes())
+    write("set/text.idx", struct.pack("<9sQBQQ2i5q", b"MMIDIDX", 1, 4, 2, 3, 2, 1, 0, 8, 0, 1, 2))
+    assert token_ids(f"data.path={path}") == [1, 70_000, 3]
+
+
+def test_a_bare_file_of_wider_ids_is_read_by_its_stated_type():
+    assert token_ids(write("wide.bin", BAD["wide.bin"][0]), "data.bin_dtype=int32") == list(range(99))
 
 
 def test_samples_cross_shards_and_validation_files_are_not_trained_on():
@@ -148,8 +211,8 @@ def test_large_ids_are_stored_whole_and_records_end_with_the_tokenizers_token():
 
 def test_text_is_tokenised_once_for_each_content_and_tokenizer(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    passes, encoded = [], cache._encoded
-    monkeypatch.setattr(cache, "_encoded", lambda *arguments: passes.append(1) or encoded(*arguments))
+    passes, encoded = [], cache.encoded
+    monkeypatch.setattr(cache, "encoded", lambda *arguments: passes.append(1) or encoded(*arguments))
     configs = [load_config([write(name, "ab" * 10**6)]) for name in ("one.txt", "copy.txt", "third.txt")]
     with ThreadPoolExecutor() as pool:
         assert [

@@ -43,12 +43,14 @@ template <bool ADD>
     }
 }
 
-struct Shape { Index batch, heads, length, width, group; };  // `group` query heads share a key and value head
+// `group` query heads share a key and value head. `window` is 0 for none, and `span_stride` -1 if there are no spans.
+struct Shape { Index batch, heads, length, width, group, keys, window, span_stride; };
 struct Layout { Index offset, batch_stride, head_stride, row_stride; };  // of a tensor of Shape, whose last dim is dense
 
 template <int TENSORS>
 struct Call {
   float *tensors[TENSORS], *log_sums;  // `log_sums` is dense, with a row of `length` for each head
+  Index* spans;                        // each query's first key and its own, `span_stride` apart for each sample
   Shape shape;
   Layout layouts[TENSORS];
   double scale;
@@ -71,10 +73,35 @@ struct Rows {
 template <int TENSORS>
 Rows head_of(const Call<TENSORS>& call, int tensor, Index head) {
   const auto [offset, batch_stride, head_stride, row_stride] = call.layouts[tensor];
-  const auto [_, query_heads, length, width, group] = call.shape;
-  const Index heads = tensor == K || tensor == V || tensor == D_K || tensor == D_V ? query_heads / group : query_heads;
-  return {call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride, row_stride, length, width};
+  const Shape& shape = call.shape;
+  const bool of_keys = tensor == K || tensor == V || tensor == D_K || tensor == D_V;
+  const Index heads = of_keys ? shape.heads / shape.group : shape.heads;
+  float* data = call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride;
+  return {data, row_stride, of_keys ? shape.keys : shape.length, shape.width};
 }
+
+// The keys of a block of queries: the `seen` from `start` on hold them all, in whole blocks.
+struct Reach {
+  int32_t firsts[BLOCK], lasts[BLOCK];
+  Index start, seen, common_first, common_last;
+
+  template <int TENSORS>
+  Reach(const Call<TENSORS>& call, Index head, Index block) {
+    const Shape& shape = call.shape;
+    for (Index i = 0; i < BLOCK; ++i) {
+      const Index query = std::min(block + i, shape.length - 1);
+      firsts[i] = 0, lasts[i] = query;
+      if (shape.span_stride >= 0) {
+        const Index* span = call.spans + head / shape.heads * shape.span_stride + 2 * query;
+        firsts[i] = span[0], lasts[i] = span[1];
+      }
+      if (shape.window) firsts[i] = std::max<Index>(firsts[i], lasts[i] - shape.window + 1);
+    }
+    start = *std::min_element(firsts, firsts + BLOCK) / BLOCK * BLOCK;
+    seen = padded(*std::max_element(lasts, lasts + BLOCK) + 1) - start;
+    common_first = *std::max_element(firsts, firsts + BLOCK), common_last = *std::min_element(lasts, lasts + BLOCK);
+  }
+};
 
 struct Sheet {
   float* data;
@@ -83,6 +110,11 @@ struct Sheet {
     memory += rows * columns;
   }
   float* row(Index index) const { return data + index * columns; }
+  Sheet from(Index first) const {
+    Sheet rest = *this;
+    rest.data = row(first), rest.rows -= first;
+    return rest;
+  }
   void clear() const { std::fill(data, row(rows), 0.f); }
   void read(Rows from, float scale = 1) const {
     if (from.count < rows || from.width < columns) clear();
@@ -117,12 +149,20 @@ void against_block(Sheet result, Sheet keys, Index seen, Sheet queries, Sheet tu
   product<true>(totals.data, weights.data, BLOCK, 1, block.data, seen, BLOCK, block.columns);
 }
 
-void hide_future(Sheet scores, Index first) {
-  for (int key = 1; key < BLOCK; ++key)
-    for (int lane = 0; lane < BLOCK; lane += LANES) {
-      Vec& some = vec(scores.row(first + key) + lane);
-      some = IntVec{0, 1, 2, 3, 4, 5, 6, 7} + lane < key ? Vec{} - INFINITY : some;
+void hide_unseen(Sheet scores, const Reach& reach) {
+  IntVec firsts[2], lasts[2];
+  std::memcpy(firsts, reach.firsts, sizeof firsts);
+  std::memcpy(lasts, reach.lasts, sizeof lasts);
+  for (int32_t key = reach.start; key < reach.start + reach.seen; ++key) {
+    if (reach.common_first <= key && key <= reach.common_last) {
+      key = reach.common_last;
+      continue;
     }
+    for (int half = 0; half < 2; ++half) {
+      Vec& some = vec(scores.row(key - reach.start) + half * LANES);
+      some = (firsts[half] > key) | (lasts[half] < key) ? Vec{} - INFINITY : some;
+    }
+  }
 }
 
 // Turns scores into the softmax's terms, before their division.
@@ -146,30 +186,31 @@ void exponentiate(float* scores, Index seen, float* tops, float* totals) {
 
 // Enough for the sheets of backward.
 float* sheet_memory(Shape shape) {
-  const Index length = padded(shape.length), width = padded(shape.width);
+  const Index length = padded(shape.keys), width = padded(shape.width);
   return scratch(4 * length * width + 2 * length * BLOCK + 4 * BLOCK * width);
 }
 
 }  // namespace
 
 extern "C" void forward(const Call<4>& call, int threads) {
-  const Index length = call.shape.length, width = call.shape.width;
+  const Index length = call.shape.length, width = call.shape.width, keys = call.shape.keys;
 #pragma omp parallel for num_threads(threads)
   for (Index head = 0; head < call.shape.batch * call.shape.heads; ++head) {
     float* memory = sheet_memory(call.shape);
-    const Sheet k(memory, length, width), v(memory, length, width), scores(memory, length, BLOCK);
+    const Sheet k(memory, keys, width), v(memory, keys, width), scores(memory, keys, BLOCK);
     const Sheet q(memory, BLOCK, width), out(memory, BLOCK, width), turned(memory, width, BLOCK);
     k.read(head_of(call, K, head / call.shape.group));
     v.read(head_of(call, V, head / call.shape.group));
     const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
     for (Index first = 0; first < length; first += BLOCK) {
-      const Index seen = first + BLOCK;
+      const Reach reach(call, head, first);
+      const Index seen = reach.seen;
       float tops[BLOCK], totals[BLOCK];
       q.read(queries.block(first), call.scale);
-      against_block(scores, k, seen, q, turned);
-      hide_future(scores, first);
+      against_block(scores, k.from(reach.start), seen, q, turned);
+      hide_unseen(scores, reach);
       exponentiate(scores.data, seen, tops, totals);
-      mix(out, scores, v, seen);
+      mix(out, scores, v.from(reach.start), seen);
       out.write(outputs.block(first), [&](Index i) { return 1 / totals[i]; });
       for (Index i = 0; i < std::min(BLOCK, length - first); ++i)
         call.log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
@@ -179,19 +220,21 @@ extern "C" void forward(const Call<4>& call, int threads) {
 
 extern "C" void backward(const Call<8>& call, int threads) {
   const Index length = call.shape.length, width = call.shape.width, group = call.shape.group;
-  const Index blocks = padded(length) / BLOCK;
+  const Index blocks = padded(length) / BLOCK, keys = call.shape.keys;
 #pragma omp parallel for num_threads(threads)
   for (Index shared = 0; shared < call.shape.batch * call.shape.heads / group; ++shared) {
     float* memory = sheet_memory(call.shape);
-    const Sheet k(memory, length, width), v(memory, length, width), d_k(memory, length, width), d_v(memory, length, width);
+    const Sheet k(memory, keys, width), v(memory, keys, width), d_k(memory, keys, width), d_v(memory, keys, width);
     const Sheet q(memory, BLOCK, width), d_out(memory, BLOCK, width), d_q(memory, BLOCK, width);
-    const Sheet weights(memory, length, BLOCK), d_scores(memory, length, BLOCK), turned(memory, width, BLOCK);
+    const Sheet weights(memory, keys, BLOCK), d_scores(memory, keys, BLOCK), turned(memory, width, BLOCK);
     k.read(head_of(call, K, shared));
     v.read(head_of(call, V, shared));
     d_k.clear();
     d_v.clear();
     for (Index block = 0; block < group * blocks; ++block) {
-      const Index head = shared * group + block / blocks, first = block % blocks * BLOCK, seen = first + BLOCK;
+      const Index head = shared * group + block / blocks, first = block % blocks * BLOCK;
+      const Reach reach(call, head, first);
+      const Index start = reach.start, seen = reach.seen;
       const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
       const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
       q.read(queries.block(first), call.scale);
@@ -202,18 +245,18 @@ extern "C" void backward(const Call<8>& call, int threads) {
         log_sum[i] = call.log_sums[head * length + first + i];
         mean[i] = row_sum(width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
       }
-      against_block(weights, k, seen, q, turned);
-      hide_future(weights, first);
-      against_block(d_scores, v, seen, d_out, turned);
+      against_block(weights, k.from(start), seen, q, turned);
+      hide_unseen(weights, reach);
+      against_block(d_scores, v.from(start), seen, d_out, turned);
       for (Index at = 0; at < seen * BLOCK; at += BLOCK)
         for (Index lane = 0; lane < BLOCK; lane += LANES) {
           Vec &weight = vec(weights.data + at + lane), &d_score = vec(d_scores.data + at + lane);
           const Vec found = weight = exponential(weight - vec(log_sum + lane));
           d_score = found * (d_score - vec(mean + lane));
         }
-      spread(d_v, weights, d_out, seen);
-      spread(d_k, d_scores, q, seen);
-      mix(d_q, d_scores, k, seen);
+      spread(d_v.from(start), weights, d_out, seen);
+      spread(d_k.from(start), d_scores, q, seen);
+      mix(d_q, d_scores, k.from(start), seen);
       d_q.write(of_queries.block(first), [&](Index) { return call.scale; });
     }
     d_k.write(head_of(call, D_K, shared), [](Index) { return 1; });

@@ -15,32 +15,60 @@ from meshwright.strategies.kernels.cpu.library import run
 Tensors = Sequence[Tensor]
 
 
-def causal_attention(qkv: Tensors, scale: float) -> tuple[Tensor, Tensor]:
+def causal_attention(
+    qkv: Tensors, scale: float, window: int | None = None, spans: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The output, and each query's log-sum-exp."""
     out, log_sums = _empty_heads(qkv[0]), qkv[0].new_empty(qkv[0].shape[:-1])
-    _run_apart("forward", [*dense_rows(qkv), out], log_sums, scale)
+    _run_apart("forward", [*dense_rows(qkv), out], log_sums, scale, window, spans)
     return out, log_sums
 
 
-def causal_attention_backward(gradient: Tensor, qkv: Tensors, saved: Tensors, scale: float) -> list[Tensor]:
+def causal_attention_backward(
+    gradient: Tensor, qkv: Tensors, saved: Tensors, scale: float, window: int | None = None, spans: Tensor | None = None
+) -> list[Tensor]:
     gradients = [_empty_heads(x) for x in qkv]
-    _run_apart("backward", [*dense_rows([*qkv, saved[0], gradient]), *gradients], saved[1].contiguous(), scale)
+    _run_apart(
+        "backward", [*dense_rows([*qkv, saved[0], gradient]), *gradients], saved[1].contiguous(), scale, window, spans
+    )
     return gradients
 
 
 def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     out, log_sums = qkv.new_empty((shape[0], shape[2], heads * shape[3])), qkv.new_empty(shape[:3])
-    run("causal_attention", "forward", (qkv, qkv, qkv, out, log_sums), (*shape, 1, *of_qkv, *of_out), scale)
+    run(
+        "causal_attention",
+        "forward",
+        (qkv, qkv, qkv, out, log_sums, log_sums),
+        (*shape, *_plain(shape), *of_qkv, *of_out),
+        scale,
+    )
     return out, log_sums
 
 
 def joined_attention_backward(gradient: Tensor, qkv: Tensor, saved: Tensors, heads: int, scale: float) -> Tensor:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     result, (out, log_sums) = torch.empty_like(qkv), saved
-    tensors = (qkv, qkv, qkv, out.contiguous(), gradient.contiguous(), result, result, result, log_sums.contiguous())
-    run("causal_attention", "backward", tensors, (*shape, 1, *of_qkv, *of_out, *of_out, *of_qkv), scale)
+    tensors = (
+        qkv,
+        qkv,
+        qkv,
+        out.contiguous(),
+        gradient.contiguous(),
+        result,
+        result,
+        result,
+        log_sums.contiguous(),
+        log_sums,
+    )
+    run("causal_attention", "backward", tensors, (*shape, *_plain(shape), *of_qkv, *of_out, *of_out, *of_qkv), scale)
     return result
+
+
+def _plain(shape: Sequence[int]) -> tuple[int, ...]:
+    """No groups, no window and no spans, in whose place any tensor is passed."""
+    return 1, shape[2], 0, -1
 
 
 def _joined_layouts(qkv: Tensor, heads: int) -> tuple[tuple[int, ...], ...]:
@@ -61,7 +89,17 @@ def _empty_heads(like: Tensor) -> Tensor:
     return like.new_empty_strided(like.shape, (length * heads * width, width, heads * width, 1))
 
 
-def _run_apart(function: str, tensors: Tensors, log_sums: Tensor, scale: float) -> None:
+def _run_apart(
+    function: str, tensors: Tensors, log_sums: Tensor, scale: float, window: int | None, spans: Tensor | None
+) -> None:
     layouts = [number for x in tensors for number in (0, *x.stride()[:3])]
     group = tensors[0].shape[1] // tensors[1].shape[1]
-    run("causal_attention", function, (*tensors, log_sums), (*tensors[0].shape, group, *layouts), scale)
+    stride = -1 if spans is None else spans[0].numel() * (len(spans) > 1)
+    sizes = (*tensors[0].shape, group, tensors[1].shape[2], window or 0, stride, *layouts)
+    run(
+        "causal_attention",
+        function,
+        (*tensors, log_sums, log_sums if spans is None else spans.contiguous()),
+        sizes,
+        scale,
+    )

@@ -20,7 +20,7 @@ from meshwright.strategies.ir.mesh import WORLD, stage_group
 from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import current_loss_scale, next_loss_scale
 from meshwright.trainer.checkpoints.shards import ShardReader
-from meshwright.trainer.data.dataset import Batch
+from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.engines.deepspeed.backend import connect, partition_at_once
 from meshwright.trainer.engines.deepspeed.collectives import Collectives
 from meshwright.trainer.engines.deepspeed.fetching import Fetcher

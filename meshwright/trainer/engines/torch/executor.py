@@ -17,7 +17,7 @@ from meshwright.strategies.native import Region
 from meshwright.strategies.partition.codegen import global_names
 from meshwright.strategies.schedule.order import Exchange
 from meshwright.strategies.schedule.tasks import Task
-from meshwright.trainer.data.dataset import Batch
+from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.engines.protocol import EngineSetup, Fetched
 from meshwright.trainer.engines.torch.captured import CapturedStep, Inputs
 from meshwright.trainer.engines.torch.state import RankState

@@ -39,11 +39,11 @@ class RankState(EngineState):
         self._consumed = self._like_updated() if setup.inspected else []
         self._owned_buckets = [bucket.parameters[0].owned_at(self.at) for bucket in self.buckets]
         self._pieces = self._cut_for_updates()
-        if setup.start is None:
-            for bucket, flat in zip(self.buckets, self.weights, strict=True):
-                for slot in bucket.slots:
-                    fill_initial(setup.model, slot, self.at, flat, self.held(bucket, 3))
-        else:
+        self.in_base = setup.in_base
+        for bucket, flat in zip(self.buckets, self.weights, strict=True):
+            for slot in (slot for slot in bucket.slots if setup.start is None or slot.parameter.name in self.in_base):
+                fill_initial(setup.model, slot, self.at, flat, self.held(bucket, 3))
+        if setup.start is not None:
             from meshwright.trainer.checkpoints.shards import ShardReader  # slow to import
 
             self.restore(ShardReader(setup.start), self.holdings())

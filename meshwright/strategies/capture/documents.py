@@ -1,0 +1,112 @@
+"""Lets a model that counts positions from 0 run on a sequence of several documents, or on one in another order.
+
+A token's place then is data. Each table along the sequence, such as rotary angles, is looked up by it, and attention
+is told which keys each query may see.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, fx
+
+from meshwright.strategies.capture.faults import refusal
+from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.graph import Builder, op_name, operands, prune, shape_of, substituted
+from meshwright.strategies.ir.model_graph import ModelGraph
+from meshwright.strategies.place.following import Along, MixedError, follow_dim
+from meshwright.strategies.place.signatures import signature_of
+from meshwright.strategies.torch_private import aten
+
+_FILLS = {aten.full.default, aten.zeros.default, aten.ones.default, aten.zeros_like.default, aten.ones_like.default}
+
+Lookup = tuple[
+    fx.Node, int, int, int | None
+]  # an op, which operand is a table, and the op's dims of positions and samples
+
+
+def keep_documents_apart(model: ModelGraph, order: Tensor | None = None) -> None:
+    """`order` lists the token that each entry of the sequence will hold."""
+    try:
+        place_by_data(model, model.field("positions"), order)
+    except MixedError as mixed:
+        how = "its attention has a mask of its own" if mixed.node.target is ops.attention else None
+        cause = how or f"{op_name(mixed.node.target)} mixes positions by other means than the attention op"
+        raise refusal(mixed.node, f"{cause}, so packed documents would see each other. Set data.packing=none") from None
+
+
+def place_by_data(model: ModelGraph, positions: fx.Node | None, order: Tensor | None) -> None:
+    """Without `positions`, a sample is one document. Raises MixedError before it has changed anything."""
+    builder, (samples, length) = Builder(model.graph), shape_of(model.inputs("batch")["tokens"])
+    along = follow_dim(model, 1)
+    lookups = _tables(along, follow_dim(model, 0) if positions else None, samples, length)
+    indices = model.add_input("constant", "sequence_order", (torch.arange(length) if order is None else order)[None])
+    made: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+    for node, index, dim, samples_dim in lookups:
+        table = source = operands(node)[index]
+        while source.target is aten.reshape.default:  # each layer may take its own view of one table
+            source = operands(source)[0]
+        shape = (*[1] * (len(shape_of(node)) - len(shape_of(table))), *shape_of(table))
+        if (source, shape) not in made:
+            with builder.before(node):
+                made[source, shape] = _look_up(builder, table, shape, positions or indices, dim, samples_dim)
+        inputs = iter(made[source, shape] if at == index else x for at, x in enumerate(operands(node)))
+        node.args, node.kwargs = substituted(node, lambda _: next(inputs))  # noqa: B023
+    limit_attention(model, indices, positions, order)
+    if order is not None:
+        model.sequence_order = order
+        for node in (node for node in along if node.target in (ops.dropout, ops.attention)):
+            node.meta["reordered"] = along[node]
+    prune(model.graph)
+
+
+def limit_attention(model: ModelGraph, indices: fx.Node, positions: fx.Node | None, order: Tensor | None) -> None:
+    """Each causal attention gets the first and the last key of every query."""
+    builder, length = Builder(model.graph), shape_of(indices)[1]
+    calls = model.graph.find_nodes(op="call_function", target=ops.attention)
+    calls = [x for x in calls if x.args[3:5] == (None, True) and {shape_of(y)[2] for y in operands(x)[:3]} == {length}]
+    if not calls:
+        return
+    with builder.before(calls[0]):
+        firsts = builder.call(aten.sub.Tensor, indices, positions or indices)
+        lasts = builder.call(aten.add.Tensor, firsts, positions or indices)
+        more = {"spans": builder.call(aten.stack.default, [firsts, lasts], -1)}
+    if order is not None:
+        more["key_order"] = model.add_input("constant", "key_order", order.argsort())
+    for node in calls:
+        if positions and shape_of(node)[0] != shape_of(positions)[0]:
+            raise MixedError(node)
+        node.kwargs = {**node.kwargs, **more}
+
+
+def _tables(
+    along: Mapping[fx.Node, Along], by_sample: Mapping[fx.Node, Along] | None, samples: int, length: int
+) -> list[Lookup]:
+    """The operands that differ along the sequence without coming from the tokens."""
+    found: list[Lookup] = []
+    for node, held in along.items():
+        if node.op == "placeholder" or node.target is ops.attention or not (signature := signature_of(node)):
+            continue
+        label, shape, sample = signature.output[held.dim], shape_of(node), by_sample and by_sample.get(node)
+        for index, (x, dims) in enumerate(zip(operands(node), signature.inputs, strict=True)):
+            if x not in along and label in dims and x.target not in _FILLS:
+                is_aligned = shape[held.dim] == length and dims.index(label) - len(dims) == held.dim - len(shape)
+                if not is_aligned or (by_sample and samples > 1 and not (sample and shape[sample.dim] == samples)):
+                    raise MixedError(node)
+                found.append((node, index, held.dim, sample.dim if sample else None))
+    return found
+
+
+def _look_up(
+    builder: Builder, table: fx.Node, shape: tuple[int, ...], positions: fx.Node, dim: int, samples_dim: int | None
+) -> fx.Node:
+    """What a table has for each sample is the same, so the first sample's serves."""
+    table, leading = builder.call(aten.reshape.default, table, list(shape)), [dim]
+    if samples_dim is not None:
+        table, leading = builder.call(aten.slice.Tensor, table, samples_dim, 0, 1), [samples_dim, dim]
+    dims = [*leading, *(each for each in range(len(shape)) if each not in leading)]
+    rows = builder.call(aten.reshape.default, builder.call(aten.permute.default, table, dims), [shape[dim], -1])
+    rows.update_arg(1, list(shape_of(rows)))
+    rest = [shape[each] for each in dims[len(leading) :]]
+    looked_up = builder.call(ops.embedding, rows, positions, -1)
+    looked_up = builder.call(aten.reshape.default, looked_up, [*shape_of(positions)[-len(leading) :], *rest])
+    return builder.call(aten.permute.default, looked_up, [dims.index(each) for each in range(len(shape))])

@@ -1,0 +1,60 @@
+"""A batch, and what gives a run its batches."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from torch import Tensor
+
+from meshwright.strategies.ir.batch import field_placements
+from meshwright.strategies.ir.mesh import Coordinate, Mesh
+from meshwright.strategies.kernels.loss import IGNORED
+
+
+class Batch(dict[str, Tensor]):
+    """Samples, by the names of `FIELDS`."""
+
+    of_set = ""  # names its validation set, if there are several
+
+    @property
+    def tokens(self) -> Tensor:
+        return self["tokens"]
+
+    @property
+    def targets(self) -> Tensor:
+        return self["targets"]
+
+    @property
+    def target_count(self) -> int:
+        return int((self.targets != IGNORED).sum())
+
+    def counts(self) -> dict[str, int]:
+        """What a summand of the objective can be divided by."""
+        tokens = int(self["documents"].count_nonzero()) if "documents" in self else self.tokens.numel()
+        return {"targets": max(self.target_count, 1), "tokens": tokens}
+
+    def share(self, mesh: Mesh, at: Coordinate, micro_batch_size: int) -> dict[str, Tensor]:
+        """One rank's part of each field, by micro-batch."""
+        found = {}
+        for name, whole in self.items():
+            parts = whole.unflatten(0, (-1, mesh.dp * micro_batch_size))
+            ((region, _),) = field_placements(name, parts.shape[1:], mesh).blocks(parts.shape[1:], at)
+            found[name] = parts[:, *region].contiguous()
+        return found
+
+
+class Batches(Protocol):
+    def training_batch(self, step: int) -> Batch:
+        """The global batch of a step, counted from 1."""
+
+    def validation_batches(self, size: int) -> Iterator[Batch]:
+        """Every validation sample once. The last batch is filled up with ignored targets."""
+
+
+class Unread:
+    """The data of a job that is only planned."""
+
+    def training_batch(self, step: int) -> Batch:
+        raise RuntimeError("this job was prepared without its data")
+
+    def validation_batches(self, size: int) -> Iterator[Batch]:
+        yield self.training_batch(0)

@@ -1,0 +1,25 @@
+"""What decides a run's tokens beside its config and its files. Checkpoints hold it, so that a resume reads alike."""
+
+import datetime
+
+from pydantic import BaseModel, ConfigDict
+
+VERSION = 2
+
+
+class Reading(BaseModel):
+    """Version 1 adds no BOS, tokenises a prompt apart from its completion, and takes unknown files for text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: int = 1
+    day: datetime.date | None = None  # for a chat template that prints the date
+    held_out: tuple[str, ...] = ()  # the data.val_path that the training data was split by
+
+    @classmethod
+    def fresh(cls, held_out: tuple[str, ...]) -> "Reading":
+        return cls(version=VERSION, day=datetime.date.today(), held_out=held_out)
+
+    @property
+    def is_first(self) -> bool:
+        return self.version == 1
