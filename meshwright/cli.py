@@ -123,7 +123,7 @@ def _version() -> str:
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"epilog": help_text(), "formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser(
-        "meshwright", description="Trains a language model on any dp x mp x pp layout.", **style
+        "meshwright", description="Trains a language model on any layout of dp, cp, ep, mp and pp.", **style
     )
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

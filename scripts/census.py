@@ -75,7 +75,7 @@ def judge(family: str) -> tuple[str, str]:
 def page(outcomes: dict[str, tuple[str, str]]) -> str:
     by_outcome = defaultdict(lambda: defaultdict(list))
     for family, (outcome, cause) in outcomes.items():
-        general = re.sub(r"^The model cannot be captured: (at .*?`, )?", "", " ".join(cause.split())).split(". ")[0]
+        general = re.sub(r"^The model cannot be captured: (at .*?`\), )?", "", " ".join(cause.split())).split(". ")[0]
         by_outcome[outcome]["" if outcome == "skipped" else general].append(f"`{family}`")
     sections = [INTRODUCTION.format(version=transformers.__version__, layout=LAYOUT)]
     for outcome in (outcome for outcome in HEADINGS if outcome in by_outcome):

@@ -18,7 +18,7 @@ from pydantic import (
 from meshwright.conf.section import Fraction, Section
 
 Share = Annotated[float, Field(gt=0, le=1)]
-_SEARCHABLE = ("dp", "mp", "pp", "micro_batch_size", "schedule", "chunks", "stage_layers")
+_SEARCHABLE = ("dp", "cp", "ep", "mp", "pp", "micro_batch_size", "schedule", "chunks", "stage_layers")
 
 
 class LoraConfig(Section):
@@ -86,10 +86,12 @@ class ParallelConfig(Section):
     dp: PositiveInt = 1
     mp: PositiveInt = 1
     pp: PositiveInt = 1
+    cp: PositiveInt = 1
+    ep: PositiveInt = 1
     micro_batch_size: PositiveInt | None = None
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = "1f1b"
     chunks: PositiveInt = 2
-    stage_layers: tuple[NonNegativeInt, ...] | None = None
+    stage_layers: tuple[NonNegativeInt | Annotated[float, Field(ge=0, multiple_of=0.5)], ...] | None = None
     devices: PositiveInt | None = None
     _searched: frozenset[str] = PrivateAttr(frozenset())
 

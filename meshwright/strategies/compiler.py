@@ -8,8 +8,9 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.strategies.capture import GRADIENT_PREFIX, capture
-from meshwright.strategies.capture.documents import keep_documents_apart
+from meshwright.strategies.capture.documents import arrange_sequence
 from meshwright.strategies.capture.mixtures import watch_mixtures
+from meshwright.strategies.capture.routing import route_to_experts
 from meshwright.strategies.capture.tracing import TraceSetting
 from meshwright.strategies.cost.flops import training_ratio
 from meshwright.strategies.deadlock import prove_free_of_deadlock
@@ -18,7 +19,7 @@ from meshwright.strategies.differentiate.fetch import fetch_parameters
 from meshwright.strategies.differentiate.joint import differentiate
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, placements, shape_of, value
-from meshwright.strategies.ir.mesh import PIPELINE, Coordinate, Mesh
+from meshwright.strategies.ir.mesh import EXPERTS, PIPELINE, Coordinate, Mesh
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source
 from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter, StageGraph
 from meshwright.strategies.ir.verify import verify
@@ -35,11 +36,15 @@ from meshwright.strategies.schedule.tasks import evaluation_graph, training_grap
 from meshwright.strategies.split.chunks import split_model
 
 
-def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits) -> Plan:
-    """`config` must have its device, sequence length and micro-batch size settled."""
+def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits, checked: bool = True) -> Plan:
+    """`config` must have its device, sequence length and micro-batch size settled.
+
+    A plan that is only costed need not be `checked` for what takes further traces.
+    """
     parallel, seq_len, micro_batch_size = config.parallel, config.data.seq_len, config.parallel.micro_batch_size
     assert seq_len is not None and micro_batch_size is not None and config.device != "auto"
     mesh = Mesh.of(parallel)
+    _check_mesh(mesh, seq_len)
     context = PassContext(config, mesh, config.device)
     passes = PassManager.from_config(context)
     applied, on_deepspeed = list(passes.passes.values()), config.engine == "deepspeed"
@@ -47,7 +52,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         check_runs_on_deepspeed(config, applied)
 
     micro_batches = config.train.global_batch_size // (mesh.dp * micro_batch_size)
-    is_users = config.model.target is not None  # the built-in model's samples keep apart, and it has one path
+    is_users = checked and config.model.target is not None  # the built-in model is known to pass
     model = capture(
         module,
         micro_batch_size * mesh.dp,
@@ -58,18 +63,18 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         validates=is_users and bool(config.data.val_fraction or config.data.val_path),
     )
     model.mesh = mesh
-    if config.data.packing == "documents":
-        keep_documents_apart(model)
+    arrange_sequence(model, has_documents=config.data.packing == "documents")
     watch_mixtures(model, config.loss.balance, by_records=config.data.packing in ("documents", "none"))
+    experts = route_to_experts(model) if mesh.ep > 1 else {}
     repeat_shared_heads(model)
     derived = derive_rules(model) if config.rules.mp == "auto" and mesh.mp > 1 else ()
-    place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp)
+    place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp, experts)
     propagate(model)
     verify(model)
     passes.run(PassLevel.MODEL, [[model]])
 
     per_stage = _chunks_per_stage(config, len(model.layers))
-    chunks = split_model(model, mesh.pp * per_stage, parallel.stage_layers)
+    chunks = split_model(model, mesh.pp * per_stage, parallel.stage_layers, halves=not on_deepspeed)
     parameters = _parameters(model, chunks, optimizer)
     stand_ins, gpu = _first_with_same_shapes(model), _gpu(config)
     joints = [
@@ -97,10 +102,13 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
             verify(joint)
             variants[at] = partition(joint, list(layers), defer_weights="weight" in tasks.lanes[stage])
         flops = sum(chunks[index].flops for index in layers)
+        extent = {index: chunks[index].extent for index in layers}
         stages.append(
-            Stage(layers, flops, tuple(variants[at] for at in stand_ins), orders[stage], evaluation_orders[stage])
+            Stage(
+                layers, flops, extent, tuple(variants[at] for at in stand_ins), orders[stage], evaluation_orders[stage]
+            )
         )
-    prove_free_of_deadlock(stages)
+    prove_free_of_deadlock(stages, mesh)
 
     return Plan(
         mesh=mesh,
@@ -124,6 +132,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits)
         skipped_passes=passes.skipped,
         training_ratio=training_ratio(model),
         needs_targets=model.needs_targets,
+        sequence_order=model.sequence_order,
         derived_rules=derived,
         expert_layers=tuple(model.expert_layers()),
         notices=model.notices,
@@ -137,6 +146,13 @@ def capture_setting(config: Config) -> TraceSetting:
     return TraceSetting(config.device, None if amp is None else DTYPES[amp.dtype])
 
 
+def _check_mesh(mesh: Mesh, seq_len: int) -> None:
+    if mesh.cp > seq_len:
+        raise ConfigError(f"parallel.cp={mesh.cp} is more than the {seq_len} tokens of a sample. Lower it.")
+    if (ranks := mesh.size // mesh.pp) % mesh.ep:
+        raise ConfigError(f"parallel.ep={mesh.ep} borrows a stage's ranks, so it must divide dp x cp x mp = {ranks}.")
+
+
 def _gpu(config: Config) -> Gpu | None:
     if config.device != "cuda":
         return None
@@ -146,19 +162,12 @@ def _gpu(config: Config) -> Gpu | None:
 
 def _chunks_per_stage(config: Config, layers: int) -> int:
     parallel = config.parallel
-    if parallel.pp > max(layers, 1):
+    if parallel.pp > (most := layers + 2 if layers else 1):
         raise ConfigError(
-            f"parallel.pp={parallel.pp} is more stages than the model has layers (model.n_layer={layers}). "
-            f"Set parallel.pp to {max(layers, 1)} or less."
+            f"parallel.pp={parallel.pp} is more stages than the model has layers (model.n_layer={layers}), with one "
+            f"each for its embedding and its head. Set parallel.pp to {most} or less."
         )
-    if parallel.schedule != "interleaved" or parallel.pp == 1:
-        return 1
-    if parallel.pp * parallel.chunks > layers:
-        raise ConfigError(
-            f"parallel.schedule=interleaved needs parallel.pp={parallel.pp} x parallel.chunks={parallel.chunks} "
-            f"layers, but model.n_layer={layers}. Lower one of them, or choose another schedule."
-        )
-    return parallel.chunks
+    return parallel.chunks if parallel.schedule == "interleaved" and parallel.pp > 1 else 1
 
 
 def _parameters(model: ModelGraph, chunks: Sequence[Chunk], optimizer: OptimizerTraits) -> dict[str, Parameter]:
@@ -188,7 +197,7 @@ def _first_with_same_shapes(model: ModelGraph) -> list[Coordinate]:
         {(axis, sizes) for each in placed for axis, shard in each.shards().items() for sizes in shard.each_part},
         model.mesh.replica(),
     )
-    shapes = [[sizes[at[axis]] for axis, sizes in cuts] for at in replica]
+    shapes = [[sizes[at[axis]] for axis, sizes in cuts if axis != EXPERTS] for at in replica]
     return [replica[shapes.index(shape)] for shape in shapes]
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from meshwright.strategies.ir.mesh import AXES, WORLD, spans_stages, stages_of
+from meshwright.strategies.ir.mesh import WORLD, Mesh, spans_stages, stages_of
 from meshwright.strategies.plan import Stage, Variant
 from meshwright.strategies.schedule.order import DeadlockError, Exchange
 from meshwright.strategies.schedule.tasks import Task
@@ -21,9 +21,9 @@ class Call(NamedTuple):
     what: Hashable
 
 
-def prove_free_of_deadlock(stages: Sequence[Stage]) -> None:
+def prove_free_of_deadlock(stages: Sequence[Stage], mesh: Mesh) -> None:
     for index, stage in enumerate(stages):
-        if len({_outline(variant) for variant in stage.variants}) > 1:
+        if not _calls_agree(stage.variants, mesh):
             raise DeadlockError(f"the ranks of stage {index} make different collective calls")
     columns = {tuple(id(stage.variants[index]) for stage in stages): index for index in range(len(stages[0].variants))}
     for column in columns.values():
@@ -58,12 +58,21 @@ def play(programs: Sequence[Sequence[Call]]) -> None:
         raise DeadlockError("; ".join(waiting))
 
 
-def _outline(variant: Variant) -> Hashable:
-    """The calls in order. Shapes need to agree only where the call spans a replica's ranks."""
-    return tuple(
-        tuple(
-            call if call.group == WORLD or call.group in AXES.keys() - {"dp"} else (call.op, call.group)
-            for call in program.collectives
-        )
-        for program in variant.programs.values()
-    )
+def _calls_agree(variants: Sequence[Variant], mesh: Mesh) -> bool:
+    """The ranks of a replica make the same calls in the same order, and those that meet in one give it one shape.
+
+    The rows of an all-to-all depend on the data, and are announced first.
+    """
+    made = [[call for program in variant.programs.values() for call in program.collectives] for variant in variants]
+    if len({tuple((call.op, call.group) for call in calls) for calls in made}) > 1:
+        return False
+    for group in {call.group for call in made[0] if call.group == WORLD or not spans_stages(call.group)}:
+        shaped = {
+            id(variant): [call for call in calls if call.group == group and call.op != "all_to_all"]
+            for variant, calls in zip(variants, made, strict=True)
+        }
+        for rank, variant in enumerate(variants):
+            first = variants[mesh.index_in_replica(mesh.members(group, rank)[0])]
+            if first is not variant and shaped[id(first)] != shaped[id(variant)]:
+                return False
+    return True

@@ -13,7 +13,7 @@ from meshwright.conf.layout import ShardRule
 from meshwright.conf.schema import FileSetting
 from meshwright.strategies.ir.graph import TensorSpec
 from meshwright.strategies.ir.lowering import Lowering
-from meshwright.strategies.ir.mesh import Mesh, Placements
+from meshwright.strategies.ir.mesh import EXPERTS, Mesh, Placements
 from meshwright.strategies.ir.model_graph import Summand
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter
 from meshwright.strategies.schedule.order import Exchange, Timeline
@@ -55,8 +55,9 @@ class Variant:
 
 @dataclass(frozen=True)
 class Stage:
-    layers: Mapping[int, range]  # by chunk
+    layers: Mapping[int, range]  # by chunk: those that begin in it
     flops: int  # of one forward pass
+    extent: Mapping[int, tuple[float, float]]  # by chunk: where it starts and ends, in layers
     variants: tuple[Variant, ...]  # by index in a replica; equal shapes share one object
     order: tuple[Task | Exchange, ...]
     evaluation_order: tuple[Task | Exchange, ...]  # for one micro-batch
@@ -108,6 +109,7 @@ class Plan:
     training_ratio: float = 3  # the model's arithmetic in a step, as a multiple of its forward's
     needs_targets: bool = False  # the model gives all its logits only if it is passed `targets`
     derived_rules: tuple[ShardRule, ...] = ()  # what rules=auto chose
+    sequence_order: Tensor | None = None  # in which a sample's tokens are dealt to the cp ranks, if not their own
     expert_layers: tuple[str, ...] = ()  # names the mixtures of experts whose load a step reports
     notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
     file_settings: tuple[FileSetting, ...] = ()  # of deepspeed.config
@@ -139,14 +141,12 @@ class Plan:
 
     def parameters_held(self, rank: int) -> int:
         """The parameter elements that a rank holds between steps."""
-        dp, total = self.mesh.coordinate(rank).dp, 0
+        buckets = self.variant(rank).buckets
         if self.deepspeed is not None:
-            slots = (slot for bucket in self.variant(rank).buckets for slot in bucket.slots)
+            dp, slots = self.mesh.coordinate(rank).dp, (slot for bucket in buckets for slot in bucket.slots)
             return sum(self.deepspeed.held(math.prod(slot.shape), dp, self.mesh.dp) for slot in slots)
-        for bucket in self.variant(rank).buckets:
-            held = bucket.held(3, dp, self.mesh.dp)
-            total += sum(max(0, min(slot.end, held.stop) - max(slot.offset, held.start)) for slot in bucket.slots)
-        return total
+        indices = {group: self.mesh.index_in(group, rank) for group in {bucket.group for bucket in buckets}}
+        return sum(bucket.weights_held(indices[bucket.group]) for bucket in buckets)
 
     def groups(self) -> list[str]:
         """Every group that some rank communicates in."""
@@ -191,11 +191,13 @@ class Plan:
             "parameters": {
                 name: {"shape": each.shape, "stages": each.stages, "sharding": sharding[name]}
                 | {key: item for key, item in vars(each.placements.mp).items() if item != ()}  # if mp splits it
+                | ({"experts": shard.sizes} if (shard := each.placements.shards().get(EXPERTS)) else {})
                 for name, each in self.parameters.items()
             },
             "stages": [
                 {
                     "layers": [layer for layers in stage.layers.values() for layer in layers],
+                    "extent": list(stage.extent.values()),
                     "micro_batches_held": self.timeline.most_held(index),
                     "timeline": [[str(span.task), span.start, span.end] for span in self.timeline.spans[index]],
                 }

@@ -1,6 +1,8 @@
-# The planner chooses these. It also chooses the micro-batch size, the stage cuts, sharding and recomputation, unless
-# they are set.
+# The planner chooses these. It also chooses the micro-batch size, the stage cuts, sharding, recomputation and
+# sequence parallelism, unless they are set.
 dp: auto
+cp: auto
+ep: auto
 mp: auto
 pp: auto
 schedule: auto

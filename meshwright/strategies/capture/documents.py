@@ -4,7 +4,8 @@ A token's place then is data. Each table along the sequence, such as rotary angl
 is told which keys each query may see.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 from meshwright.strategies.capture.faults import refusal
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, op_name, operands, prune, shape_of, substituted
+from meshwright.strategies.ir.mesh import Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.place.following import Along, MixedError, follow_dim
 from meshwright.strategies.place.signatures import signature_of
@@ -24,21 +26,50 @@ Lookup = tuple[
 ]  # an op, which operand is a table, and the op's dims of positions and samples
 
 
-def keep_documents_apart(model: ModelGraph, order: Tensor | None = None) -> None:
+def arrange_sequence(model: ModelGraph, has_documents: bool) -> None:
+    """Under cp, each rank gets an early and a late piece of a sample, so that causal work is even.
+
+    A model that works along the sequence in other ways keeps its order, and so does one whose activations are fetched.
+    """
+    length, ranks = shape_of(model.inputs("batch")["tokens"])[1], model.mesh.cp
+    may_reorder = ranks > 1 and not model.graph.find_nodes(op="call_function", target=ops.fetch)
+    order = _early_and_late(Shard.balanced(1, length, ranks).sizes) if may_reorder else None
+    if has_documents:
+        _keep_documents_apart(model, order)
+        return
+    if order is not None:
+        with contextlib.suppress(MixedError):
+            _place_by_data(model, None, order)
+    if ranks > 1 and model.sequence_order is None:
+        _limit_attention(model, model.add_input("constant", "sequence_order", torch.arange(length)[None]), None, None)
+
+
+def _early_and_late(sizes: Sequence[int]) -> Tensor:
+    rest, pieces = torch.arange(sum(sizes)), []
+    for size in sizes:
+        early, rest, late = rest.split([size - size // 2, len(rest) - size, size // 2])
+        pieces += [early, late]
+    return torch.cat(pieces)
+
+
+def _keep_documents_apart(model: ModelGraph, order: Tensor | None) -> None:
     """`order` lists the token that each entry of the sequence will hold."""
     try:
-        place_by_data(model, model.field("positions"), order)
+        _place_by_data(model, model.field("positions"), order)
     except MixedError as mixed:
         how = "its attention has a mask of its own" if mixed.node.target is ops.attention else None
         cause = how or f"{op_name(mixed.node.target)} mixes positions by other means than the attention op"
         raise refusal(mixed.node, f"{cause}, so packed documents would see each other. Set data.packing=none") from None
 
 
-def place_by_data(model: ModelGraph, positions: fx.Node | None, order: Tensor | None) -> None:
+def _place_by_data(model: ModelGraph, positions: fx.Node | None, order: Tensor | None) -> None:
     """Without `positions`, a sample is one document. Raises MixedError before it has changed anything."""
     builder, (samples, length) = Builder(model.graph), shape_of(model.inputs("batch")["tokens"])
     along = follow_dim(model, 1)
     lookups = _tables(along, follow_dim(model, 0) if positions else None, samples, length)
+    for node in model.graph.find_nodes(op="call_function", target=ops.dropout):
+        if node not in along and length in shape_of(node):  # its mask would be drawn before the table is looked up
+            raise MixedError(node)
     indices = model.add_input("constant", "sequence_order", (torch.arange(length) if order is None else order)[None])
     made: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
     for node, index, dim, samples_dim in lookups:
@@ -51,7 +82,7 @@ def place_by_data(model: ModelGraph, positions: fx.Node | None, order: Tensor | 
                 made[source, shape] = _look_up(builder, table, shape, positions or indices, dim, samples_dim)
         inputs = iter(made[source, shape] if at == index else x for at, x in enumerate(operands(node)))
         node.args, node.kwargs = substituted(node, lambda _: next(inputs))  # noqa: B023
-    limit_attention(model, indices, positions, order)
+    _limit_attention(model, indices, positions, order)
     if order is not None:
         model.sequence_order = order
         for node in (node for node in along if node.target in (ops.dropout, ops.attention)):
@@ -59,7 +90,7 @@ def place_by_data(model: ModelGraph, positions: fx.Node | None, order: Tensor | 
     prune(model.graph)
 
 
-def limit_attention(model: ModelGraph, indices: fx.Node, positions: fx.Node | None, order: Tensor | None) -> None:
+def _limit_attention(model: ModelGraph, indices: fx.Node, positions: fx.Node | None, order: Tensor | None) -> None:
     """Each causal attention gets the first and the last key of every query."""
     builder, length = Builder(model.graph), shape_of(indices)[1]
     calls = model.graph.find_nodes(op="call_function", target=ops.attention)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from meshwright.conf.layout import ParallelConfig
 from meshwright.conf.schema import Config
+from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.passes.manager import configured_passes
 
 
@@ -16,7 +17,10 @@ class Choice(NamedTuple):
     chunks: int  # 1 unless interleaved
     sharding: int
     recompute: str  # "none", "selective" or "full"
-    stage_layers: tuple[int, ...] | None = None
+    stage_layers: tuple[float, ...] | None = None
+    cp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = False
 
     @classmethod
     def of(cls, config: Config) -> "Choice":
@@ -27,17 +31,26 @@ class Choice(NamedTuple):
             sharding=getattr(passes.get("sharding"), "stage", 0),
             recompute=getattr(passes.get("recompute"), "mode", "none"),
             stage_layers=parallel.stage_layers,
+            cp=parallel.cp,
+            ep=parallel.ep,
+            sequence_parallel="sequence_parallel" in passes,
         )
 
     @property
     def ranks(self) -> int:
-        return self.dp * self.mp * self.pp
+        return self.dp * self.cp * self.mp * self.pp
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(self.dp, self.mp, self.pp, cp=self.cp, ep=self.ep)
 
     def applied_to(self, config: Config) -> Config:
         given, passes = Choice.of(config), dict(config.passes)
         for name, option, off in (("sharding", "stage", 0), ("recompute", "mode", "none")):
             if (chosen := getattr(self, name)) != getattr(given, name):
                 passes[name] = {"enabled": False} if chosen == off else {option: chosen}
+        if self.sequence_parallel != given.sequence_parallel:
+            passes["sequence_parallel"] = {"enabled": self.sequence_parallel}
         parallel: dict[str, Any] = dict(config.parallel) | {
             key: chosen for key, chosen in self._asdict().items() if key in ParallelConfig.model_fields
         }
@@ -51,6 +64,7 @@ class Choice(NamedTuple):
         spelled = {key: f"parallel.{key}={chosen}" for key, chosen in self._asdict().items()}
         return spelled | {
             "stage_layers": f"parallel.stage_layers={cuts}",
+            "sequence_parallel": f"passes.sequence_parallel.enabled={str(self.sequence_parallel).lower()}",
             "sharding": f"passes.sharding.stage={self.sharding}",
             "recompute": "passes.recompute."
             + ("enabled=false" if self.recompute == "none" else f"mode={self.recompute}"),

@@ -12,7 +12,7 @@ from meshwright.strategies.cost.machine import Machine
 from meshwright.strategies.cost.memory import transfer_sizes
 from meshwright.strategies.cost.prediction import PlanCosts
 from meshwright.strategies.cost.timing import StepTime, program_seconds, spread_on
-from meshwright.strategies.ir.mesh import Mesh
+from meshwright.strategies.ir.mesh import EXPERTS, Mesh
 from meshwright.strategies.schedule.tasks import most_in_flight
 
 PROFILED_LAYERS = 3
@@ -28,6 +28,8 @@ class Part(NamedTuple):
     prepare: np.ndarray  # once a step
     update: np.ndarray
     weights: np.ndarray
+    trained: np.ndarray  # of the weights
+    experts: np.ndarray  # of the weights, those that ep splits
     copies: np.ndarray  # of weights, made once a step
     saved: np.ndarray  # from forward to backward
     deferred: np.ndarray  # from backward to the weight gradients
@@ -63,10 +65,14 @@ def profile_of(costs: PlanCosts, machine: Machine, layers: int) -> Profile:
     for stage, (rank, *_) in enumerate(costs.ranks):
         tasks = [rank.programs[role, stage] for role in ("forward", "backward", "weight")]
         once = [rank.programs[role, 0] for role in ("lr", "optimizer")]
-        seconds = [program_seconds(each, machine, spread_on(machine, plan.mesh, 0)).alone for each in tasks + once]
+        timed = [program_seconds(each, machine, spread_on(machine, plan.mesh, 0)) for each in tasks + once]
+        seconds = [*(each.alone for each in timed[:-1]), timed[-1].compute]  # the gradients' sums depend on dp
+        buckets = plan.stages[stage].variants[0].buckets
+        trained = sum(x.size * x.dtype.itemsize for x in buckets if x.parameters[0].trainable)
+        experts = sum(x.size * x.dtype.itemsize for x in buckets if EXPERTS in x.parameters[0].placements.shards())
         saved, deferred = tasks[0].kept, tasks[0].kept + tasks[1].kept
         scratch = max(tasks[0].peak - saved, tasks[1].peak, tasks[2].peak + deferred - saved)
-        rows.append([*seconds, rank.weights, once[0].kept, saved, deferred, scratch])
+        rows.append([*seconds, rank.weights, trained, experts, once[0].kept, saved, deferred, scratch])
     ends = np.array([rows[0], np.zeros(len(rows[0])), rows[-1] if len(rows) > 1 else np.zeros(len(rows[0]))], float)
     if len(rows) == PROFILED_LAYERS:
         ends[1] = np.array(rows[1]) / (layers - 2)
@@ -79,6 +85,8 @@ def balanced_cuts(profile: Profile, layers: int, chunks: int) -> tuple[int, ...]
     """Costs are in twentieths of a layer, so that most profiles share one answer."""
     first, layer, head = profile.parts[:, :3].sum(1)
     first, head = (round(20 * each / layer) if layer else 0 for each in (first, head))
+    if chunks == layers + 2:
+        return 0, *[1] * layers, 0
     starts = balance((first + 20, *[20] * (layers - 1), head))(chunks)
     return tuple(end - start for start, end in itertools.pairwise([0, *starts, layers]))
 
@@ -88,14 +96,16 @@ class ScaledCosts:
 
     def __init__(self, choice: Choice, profile: Profile, batch: int, overlapped: bool) -> None:
         self.choice, self.profile, self.overlapped = choice, profile, overlapped
-        self.sharding, self.micro_batches = (
-            choice.sharding * (choice.dp > 1),
-            batch // (choice.dp * choice.micro_batch_size),
-        )
+        self.sharers, self.sharding = choice.dp * choice.cp, choice.sharding * (choice.dp * choice.cp > 1)
+        self.micro_batches = batch // (choice.dp * choice.micro_batch_size)
         self.stage, self.layers = np.arange(choice.pp), np.array(choice.stage_layers).reshape(-1, choice.pp).sum(0)
         self.holds = np.stack([self.stage == 0, self.layers, self.stage == choice.pp - 1], 1)  # of each part
         self.part = Part(*(self.holds @ profile.parts).T)
         self.weights = self.part.weights - profile.tied * (choice.pp == 1)
+        self.trained = self.weights * self.part.trained / np.maximum(self.part.weights, 1)
+        self.of_experts = self.part.experts / np.maximum(self.part.weights, 1)
+        # What is left to a rank of a buffer that is sharded. Fewer ranks hold each expert.
+        self.share = (1 - self.of_experts) / self.sharers + self.of_experts * choice.ep / (self.sharers * choice.mp)
 
     def time(self, machine: Machine) -> StepTime:
         """The slowest stage runs every micro-batch, after the others have filled the pipeline."""
@@ -105,19 +115,23 @@ class ScaledCosts:
         task, filling = work + each, 1 / choice.chunks if count >= choice.pp else 1
         if choice.schedule == "zero_bubble":
             filling = max(0.0, 1 - min(1, count / choice.pp) * 2 * part.weight.sum() / task.sum())
-        update = part.prepare + part.update / (choice.dp if self.sharding else 1)
+        update = part.prepare + part.update * (self.share if self.sharding else 1)
         seconds = count * task.max() + (task.sum() - task.max()) * filling + (update + once).max()
         return StepTime(float(seconds), (count * work + update).mean(), (count * each + once).mean())
 
     def _waiting(self, machine: Machine, work: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The seconds in collectives and transfers: once a step, and for each micro-batch."""
         choice, sharding = self.choice, self.sharding
-        dp_spread, stage_spread = _spreads(choice[:3], machine.devices_per_node)
+        data_spread, expert_spread, stage_spread = _spreads(choice.mesh, machine.devices_per_node)
         calls = np.maximum(self.weights / _BUCKET_BYTES, self.layers + 1 if sharding > 1 else 1)
-        reduce, gather, scatter = (
-            calls * machine.collective_seconds(op, self.weights / calls, dp_spread)
-            for op in ("all_reduce", "all_gather", "reduce_scatter")
-        )
+
+        def seconds(op: str, size: np.ndarray) -> np.ndarray:
+            dense = machine.collective_seconds(op, size * (1 - self.of_experts) / calls, data_spread)
+            routed = machine.collective_seconds(op, size * self.of_experts / calls, expert_spread)
+            return calls * (dense + routed * (choice.ep > 1))
+
+        reduce, scatter = seconds("all_reduce", self.trained), seconds("reduce_scatter", self.trained)
+        gather = seconds("all_gather", self.weights if sharding == 3 else self.trained)
         once = (reduce, scatter + gather, gather, 0 * gather)[sharding]
         each = (0 * gather, 0 * gather, scatter, scatter + 2 * gather)[sharding]
         if self.overlapped and machine.overlaps:
@@ -127,7 +141,7 @@ class ScaledCosts:
             return once, each
         sends = choice.chunks * (1 if not machine.overlaps else 1.5 if choice.chunks > 1 else 2)  # as simulations show
         tied = machine.collective_seconds(
-            "all_reduce", self.profile.tied / (choice.dp if sharding else 1), stage_spread
+            "all_reduce", self.profile.tied / (self.sharers if sharding else 1), stage_spread
         )
         return once + tied, each + sends * machine.send_seconds(self.profile.boundary, stage_spread)
 
@@ -138,8 +152,8 @@ class ScaledCosts:
         if choice.schedule == "zero_bubble":
             put_off = np.minimum(self.micro_batches, self.stage + 1) * part.deferred
             activations += put_off - np.minimum(part.saved, part.deferred)
-        sizes = {1: self.profile.state_tensors, 2: 1, 3: 1}  # by the sharding stage that splits them
-        state = self.weights * sum(size / choice.dp if sharding >= stage else size for stage, size in sizes.items())
+        sizes = {1: self.profile.state_tensors * self.trained, 2: self.trained, 3: self.weights}
+        state = sum(size * (self.share if sharding >= stage else 1) for stage, size in sizes.items())
         largest = Part(*((self.holds > 0)[:, :, None] * self.profile.parts).max(1).T)
         scratch = largest.scratch + largest.weights * (0, 0, 0.5, 1)[sharding] * (1 + self.overlapped)
         transfers = 3 * self.profile.boundary * (choice.pp > 1)
@@ -147,7 +161,10 @@ class ScaledCosts:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spreads(degrees: tuple[int, ...], devices_per_node: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Of a dp group, and of the first and the last stage."""
-    mesh, nodes = Mesh(*degrees), Machine({}, {}, {}, devices_per_node=devices_per_node)
-    return nodes.spread(mesh.members("dp", 0)), nodes.spread([0, mesh.size - 1])
+def _spreads(mesh: Mesh, devices_per_node: int) -> list[tuple[int, int]]:
+    """Of the ranks that share weights, of those that share experts, and of the first and the last stage."""
+    nodes, groups = (
+        Machine({}, {}, {}, devices_per_node=devices_per_node),
+        (mesh.data_group, mesh.expert_group if mesh.ep > 1 else "dp"),
+    )
+    return [*(nodes.spread(mesh.members(group, 0)) for group in groups), nodes.spread([0, mesh.size - 1])]

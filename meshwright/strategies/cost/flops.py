@@ -19,6 +19,8 @@ def flops(node: fx.Node) -> int:
     if node.target is ops.experts:
         _, choices, weight, _ = arguments(node)
         return 2 * value(choices).numel() * value(weight)[0].numel()
+    if node.target is ops.routed_experts:
+        return 2 * value(node).numel() * value(operands(node)[0]).shape[1]
     if node.target is ops.attention:
         q, k, _, _, causal = arguments(node)[:5]
         keys, window = value(k).shape[-2], cast(int | None, node.kwargs.get("window"))
@@ -36,7 +38,7 @@ def training_ratio(model: ModelGraph) -> float:
     trained, forward, backward = model.trained(), 0, 0
     for node in model.graph.nodes:
         forward += flops(node)
-        if node.target in (ops.linear, ops.joined_linear, ops.linear_cross_entropy, ops.experts):
+        if node.target in (ops.linear, ops.joined_linear, ops.linear_cross_entropy, ops.experts, ops.routed_experts):
             x, *weights = operands(node)
             backward += flops(node) * ((x in trained) + any(weight in trained for weight in weights))
         else:

@@ -82,7 +82,12 @@ class Machine:
     def collective_seconds(self, op: str, size: Any, spread: tuple[int, int]) -> Any:
         """A ring within each node and then between the nodes, where each member uses its own network port."""
         nodes, local = spread
-        link = self.links[op]
+        link = self.links["reduce_scatter" if op == "all_to_all" else op]
+        if op == "all_to_all":  # each part goes straight to its rank, on both kinds of wire at once
+            inside = size * (local - 1) / (local * nodes) * link.seconds_per_byte + link.latency
+            return max(
+                inside, (size * (1 - 1 / nodes) * self.network.seconds_per_byte + self.network.latency) * (nodes > 1)
+            )
         inside = math.log2(local) * link.latency + size * (1 - 1 / local) * link.seconds_per_byte
         between = (
             math.log2(nodes) * self.network.latency + size / local * (1 - 1 / nodes) * self.network.seconds_per_byte

@@ -34,7 +34,7 @@ class PlanCosts:
         for index, stage in enumerate(plan.stages):
             keys = [id(variant) for variant in stage.variants]
             firsts = {key: keys.index(key) for key in keys}
-            state = plan.mesh.dp, len(plan.optimizer_state), fused_attention
+            state = len(plan.optimizer_state), fused_attention
             costs = {key: cost_of_rank(stage.variants[first], *state) for key, first in firsts.items()}
             sums = {key: _totals(plan, index, first, costs[key]) for key, first in firsts.items()}
             ranks.append(tuple(costs.values()))

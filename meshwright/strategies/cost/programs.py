@@ -77,7 +77,7 @@ class _Held(NamedTuple):
     storage: _Storage
 
 
-def cost_of_rank(variant: Variant, dp: int, state_tensors: int, fused_attention: bool) -> RankCost:
+def cost_of_rank(variant: Variant, state_tensors: int, fused_attention: bool) -> RankCost:
     assert isinstance(variant, GraphVariant), "costs are read in the process that compiled the plan"
     walk = _Walk(variant, state_tensors, fused_attention)
     programs = {key: walk.program(nodes) for key, nodes in variant.nodes.items()}
@@ -85,7 +85,7 @@ def cost_of_rank(variant: Variant, dp: int, state_tensors: int, fused_attention:
         sum(spec.bytes for name, spec in variant.buffers.items() if name.startswith(prefix))
         for prefix in ("weights:", "gradients:")
     )
-    state = sum(state_tensors * len(bucket.held(1, 0, dp)) * bucket.dtype.itemsize for bucket in variant.buckets)
+    state = sum(state_tensors * len(bucket.held(1, 0)) * bucket.dtype.itemsize for bucket in variant.buckets)
     return RankCost(programs, weights, gradients, state, programs["setup", 0].kept - weights - gradients)
 
 
@@ -135,7 +135,9 @@ class _Walk:
         if target in ops.COLLECTIVES:
             result = _fresh(value(node))
             scatters_in_place = target is ops.reduce_scatter and any(arguments(node)[2:])
-            if target is ops.all_reduce or scatters_in_place or len(inputs) > 1:  # the last gathers into a buffer
+            if (
+                target is ops.all_reduce or scatters_in_place or (target is ops.all_gather and len(inputs) > 1)
+            ):  # the last gathers into a buffer
                 result = result._replace(storage=inputs[-1].storage)
             size = max(inputs[0].layout.bytes, result.layout.bytes)
             steps.append(Start(node.name, op_name(target), arguments(node)[1], size, last_only))

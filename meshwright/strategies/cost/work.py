@@ -112,6 +112,15 @@ def _expert_gradient(args: Sequence[Any], result: Any) -> Work:
     return Work("product", flops, traffic(args, result), x.element_size())
 
 
+def _sorted_product(args: Sequence[Any], result: Any) -> Work:
+    return Work("product", 2 * result.numel() * args[0].shape[1], traffic(args, result), args[0].element_size())
+
+
+def _sorted_gradient(args: Sequence[Any], result: Any) -> Work:
+    gradient, rows, _ = args[-3:]
+    return Work("product", 2 * gradient.numel() * rows.shape[1], traffic(args, result), rows.element_size())
+
+
 def _normalise(args: Sequence[Any], result: Any) -> Work:
     return Work("normalise", bytes=traffic(args, result))
 
@@ -140,6 +149,9 @@ RULES: dict[str, Rule] = {
     "native_weight_gradient": lambda args, result: _add_product([result, *args], None),
     "expert_product": _expert_product,
     **dict.fromkeys(("expert_weight_gradient", "add_expert_weight_gradient_"), _expert_gradient),
+    **dict.fromkeys(("sorted_product", "native_sorted_product"), _sorted_product),
+    **{f"{kind}sorted_weight_gradient": _sorted_gradient for kind in ("", "native_")},
+    **{f"add_{kind}sorted_weight_gradient_": _sorted_gradient for kind in ("", "native_")},
     "cpu_attention": attention(False, key_block=_CPU_KEY_BLOCK),
     "cpu_attention_backward": attention(True, key_block=_CPU_KEY_BLOCK),
     **{f"{kind}_attention": attention(False) for kind in ("flash", "cudnn", "efficient", "blocked", "varlen")},

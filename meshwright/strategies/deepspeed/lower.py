@@ -23,7 +23,7 @@ _LARGEST_BUCKET = 50_000_000  # elements; DeepSpeed would allocate ten times thi
 _NEVER = 10**12  # steps, or elements
 
 
-def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
+def check_runs_on_deepspeed(config: Config, passes: Sequence[PassBase]) -> None:
     parallel, stage = config.parallel, _zero_stage(passes)
     if config.launcher == "threads":
         fault = "launcher=threads, as it needs a process for each rank. Set launcher=processes"
@@ -31,8 +31,10 @@ def check_runs_on_deepspeed(config: Config, passes: Iterable[PassBase]) -> None:
         fault = f"parallel.schedule={parallel.schedule}, as its only schedule is 1f1b. Set parallel.schedule=1f1b"
     elif parallel.pp > 1 and stage > 1:
         fault = f"ZeRO-{stage} (passes.sharding.stage={stage}) under parallel.pp={parallel.pp}. Use stage 0 or 1"
-    elif others := [axis for axis in Mesh.of(parallel).split_axes if axis not in ("dp", "mp")]:
+    elif others := [axis for axis in Mesh.of(parallel).shown() if axis not in ("dp", "mp", "pp")]:
         fault = f"parallel.{others[0]}. Leave it at 1"
+    elif any(isinstance(each, Sharding) and each.group for each in passes):
+        fault = "passes.sharding.group. Leave it unset"
     elif config.data.packing == "documents":
         fault = "data.packing=documents. Set data.packing=none"
     elif config.optim.name != "adamw":

@@ -86,8 +86,11 @@ def lower_attention(builder: LocalBuilder, node: fx.Node) -> Lowered:
     rest: tuple[Any, ...]
     if kernels is _VARLEN:
         rest = (_segments(builder, structure["spans"], value(qkv[1])), causal, scale, given[0])
+    elif kernels is _BLOCKED:
+        most_scores = blocked_attention.GPU_SCORES if builder.stage.gpu else blocked_attention.CPU_SCORES
+        rest = (mask, causal, scale, *given, most_scores)
     else:
-        rest = (mask, causal, scale, *(given if kernels is _BLOCKED else given[: len(structure)]))
+        rest = (mask, causal, scale, *given[: len(structure)])
     saved = builder.unpack(builder.call(kernels[0], qkv, *rest))
     return saved[0], lambda seed: terms(builder.unpack(builder.call(kernels[1], seed, qkv, saved, *rest)))
 

@@ -22,7 +22,7 @@ def fetch_parameters(stage: StageGraph, names: Sequence[str]) -> None:
                     continue
                 if slots and bucket.sharding:
                     flat = builder.call(
-                        aten.flatten.using_ints, builder.collective(ops.all_gather, flat, "dp", stage.mesh.dp)
+                        aten.flatten.using_ints, builder.collective(ops.all_gather, flat, bucket.group, bucket.ranks)
                     )
                 for slot in slots:
                     copy = builder.call(aten.clone.default, builder.call(ops.slot, flat, slot.offset, slot.shape))

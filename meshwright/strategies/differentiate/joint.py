@@ -1,5 +1,6 @@
 """Walks a stage's chunks forward and then backward, deciding each gradient's placement per use and per axis."""
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +10,11 @@ from torch import fx
 
 from meshwright.strategies.differentiate import update
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder, Pullback
+from meshwright.strategies.differentiate.routing import free_row_counts
 from meshwright.strategies.differentiate.rules import lower
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, operands, placements, prune, site, value
-from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placements, Replicate, Shard
+from meshwright.strategies.ir.mesh import AXES, EXPERTS, Coordinate, Partial, Placements, Replicate, Shard, splits_batch
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source, summand_of
 from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
 from meshwright.strategies.ir.views import cancel_views
@@ -49,6 +51,9 @@ def differentiate(
     gradients = {}
     for name in views:
         placed = _gradient_placements(parameters[name].placements, terms[name], may_stay_partial=True)
+        together = [axis for axis in model.mesh.split_axes if splits_batch(axis) or EXPERTS in placed.shards()]
+        if any(placed[axis] == Partial() for axis in together):  # one reduction spans them all
+            placed = functools.reduce(lambda so_far, axis: so_far.on(axis, Partial()), together, placed)
         if gpu is not None and not gpu.deterministic and parameters[name].trainable:
             # A GPU's kernels may round differently on each rank, so every copy takes the first rank's gradient.
             for axis in set(parameters[name].copy_axes()) & set(model.mesh.split_axes):
@@ -57,6 +62,7 @@ def differentiate(
     update.emit_update(builder, [parameters[name] for name in views], gradients, model, loss_scale)
     cancel_views(joint.graph)
     prune(joint.graph)
+    free_row_counts(joint.graph)
     return joint
 
 

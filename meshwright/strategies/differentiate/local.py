@@ -9,7 +9,7 @@ from torch import fx
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.gradients import backward_nodes
 from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, placements, value
-from meshwright.strategies.ir.mesh import AXES, Partial, Placements, Replicate, Shard
+from meshwright.strategies.ir.mesh import AXES, EXPERTS, Partial, Placements, Replicate, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import dropout, shards
@@ -55,7 +55,7 @@ class LocalBuilder(Builder):
 
     def read_coordinates(self) -> None:
         """Call first: gradients are later resharded in the middle of the graph, and need these above them."""
-        self.coordinates = {axis: self.read(f"coordinate:{axis}", INDEX, Role.SETUP) for axis in AXES}
+        self.coordinates = {axis: self.read(f"coordinate:{axis}", INDEX, Role.SETUP) for axis in (*AXES, EXPERTS)}
 
     def start(self, placed: Placements, dim: int) -> fx.Node | int:
         """Where this rank's part of a dim starts."""

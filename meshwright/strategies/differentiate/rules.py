@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from meshwright.strategies.capture.faults import refusal
-from meshwright.strategies.differentiate import fused
+from meshwright.strategies.differentiate import fused, routing
 from meshwright.strategies.differentiate.attention import lower_attention
 from meshwright.strategies.differentiate.autograd import NoDerivativeError, call_with_autograd
 from meshwright.strategies.differentiate.experts import lower_count, lower_experts
@@ -127,6 +127,10 @@ _RULES: dict[Any, Callable[[LocalBuilder, fx.Node], Lowered]] = {
     ops.linear: lower_linear,
     ops.joined_linear: lower_joined_linear,
     ops.experts: lower_experts,
+    ops.dispatch: routing.lower_dispatch,
+    ops.routed_choices: routing.lower_routed_choices,
+    ops.routed_experts: routing.lower_routed_experts,
+    ops.combine: routing.lower_combine,
     ops.count_choices: lower_count,
     ops.rms_norm: fused.lower_rms_norm,
     ops.rotary: fused.lower_rotary,

@@ -9,7 +9,7 @@ from torch import fx
 from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, prune
-from meshwright.strategies.ir.mesh import AXES, WORLD, Partial, Placements, stage_group
+from meshwright.strategies.ir.mesh import AXES, EXPERTS, WORLD, Mesh, Partial, Placements, splits_batch, stage_group
 from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, ModelGraph
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
 from meshwright.strategies.kernels import experts
@@ -53,7 +53,7 @@ def emit_update(
         for term in terms:
             with builder.after(term):
                 builder.call(ops.contribute, None, term, 0, val=None).meta["parameter"] = parameter.name
-        reductions = [axis for axis in AXES if isinstance(placed[axis], Partial)]
+        reductions = _groups_of_sum(placed, stage.mesh)
         if len(parameter.stages) > 1 and parameter.trainable:
             reductions.append(stage_group(parameter.stages))
         buckets.append(Bucket.pack([parameter], tuple(reductions), stage.mesh, stage.at))
@@ -83,6 +83,13 @@ def emit_update(
                 ops.assign, history, builder.call(loss_kernels.next_loss_scale, history, norm, arguments(model.loss)[2])
             )
     regroup(stage, buckets)
+
+
+def _groups_of_sum(placed: Placements, mesh: Mesh) -> list[str]:
+    partial = [axis for axis in AXES if isinstance(placed[axis], Partial)]
+    if EXPERTS in placed.shards():
+        return [mesh.expert_group] if partial and mesh.group_size(mesh.expert_group) > 1 else []
+    return list(dict.fromkeys(mesh.data_group if splits_batch(axis) else axis for axis in partial))
 
 
 def _report_expert_load(builder: LocalBuilder, layers: Mapping[str, int]) -> None:

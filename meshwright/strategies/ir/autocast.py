@@ -12,7 +12,15 @@ from meshwright.strategies.torch_private import OpOverload, aten
 FIXED_PRECISION = "fixed_precision"  # in a node's meta: the model's own autocast region has settled its types
 
 _LOWERED = {
-    *(ops.linear, ops.experts, ops.attention, aten.linear, aten.scaled_dot_product_attention, aten.prelu),
+    *(
+        ops.linear,
+        ops.experts,
+        ops.routed_experts,
+        ops.attention,
+        aten.linear,
+        aten.scaled_dot_product_attention,
+        aten.prelu,
+    ),
     *(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.addmm, aten.addmv, aten.addr, aten.addbmm, aten.baddbmm),
     *(aten.einsum, aten.linalg_vecdot, aten.linalg_multi_dot, aten.chain_matmul),
     *(aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_tbc),

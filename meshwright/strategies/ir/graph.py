@@ -49,6 +49,7 @@ class Site:
     role: Role = Role.SETUP
     chunk: int = 0
     last_only: bool = False  # runs for the step's last micro-batch alone
+    routed: bool = False  # it works on rows that came to this rank's experts, whose count only the run knows
 
 
 def site(node: fx.Node) -> Site:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -12,7 +13,8 @@ from meshwright.conf.layout import ParallelConfig
 
 # The axes that tensors are placed on, outermost first, and what each splits: a dim of the batch's fields, by its name,
 # or the weights, by rules. Where two axes shard one dim, the later one cuts up the earlier one's shard.
-AXES = {"dp": "samples", "mp": "weights"}
+AXES = {"dp": "samples", "cp": "sequence", "mp": "weights"}
+EXPERTS = "ep"  # splits experts' weights over runs of a stage's ranks, so it adds none
 PIPELINE = "pp"  # splits the graph instead
 WORLD = "world"
 _POSITIONAL = ("dp", "mp", PIPELINE)  # these are also shown when they are not in use
@@ -32,7 +34,7 @@ class ByAxis(Generic[ItemT]):
         return self._items.get(axis, self.default)
 
     def __getattr__(self, axis: str) -> ItemT:
-        if axis not in AXES and axis != PIPELINE:
+        if axis not in (*AXES, EXPERTS, PIPELINE):
             raise AttributeError(axis)
         return self[axis]
 
@@ -40,7 +42,7 @@ class ByAxis(Generic[ItemT]):
         return type(self)(**self._items | {axis: item})
 
     def shown(self) -> dict[str, ItemT]:
-        return {axis: self[axis] for axis in (*AXES, PIPELINE) if axis in _POSITIONAL or axis in self._items}
+        return {axis: self[axis] for axis in (*AXES, EXPERTS, PIPELINE) if axis in _POSITIONAL or axis in self._items}
 
     def __iter__(self) -> Iterator[ItemT]:
         return iter(self.shown().values())
@@ -69,18 +71,19 @@ class Mesh(ByAxis[int]):
 
     @classmethod
     def of(cls, parallel: ParallelConfig) -> "Mesh":
-        return cls(**{axis: getattr(parallel, axis) for axis in (*AXES, PIPELINE)})
+        return cls(**{axis: getattr(parallel, axis) for axis in (*AXES, EXPERTS, PIPELINE)})
 
     @property
     def size(self) -> int:
-        return math.prod(self)
+        return math.prod(self[axis] for axis in (*AXES, PIPELINE))
 
     @property
     def split_axes(self) -> list[str]:
         return [axis for axis in AXES if self[axis] > 1]
 
     def coordinate(self, rank: int) -> Coordinate:
-        return Coordinate(**{axis: rank // stride % self[axis] for axis, stride in self._strides().items()})
+        found = {axis: rank // stride % self[axis] for axis, stride in self._strides().items()}
+        return Coordinate(**found, ep=rank % self.ep)
 
     def rank(self, at: Coordinate) -> int:
         return sum(at[axis] * stride for axis, stride in self._strides().items())
@@ -92,25 +95,62 @@ class Mesh(ByAxis[int]):
     def index_in_replica(self, rank: int) -> int:
         return rank % self._strides()["dp"]
 
+    @property
+    def data_group(self) -> str:
+        """The ranks that run one shard of the weights on different tokens."""
+        return "+".join(axis for axis in self.split_axes if splits_batch(axis)) or "dp"
+
+    @property
+    def expert_group(self) -> str:
+        """The ranks that hold the same experts."""
+        return f"{'+'.join(self.split_axes)}%{self.ep}"
+
     def members(self, group: str, rank: int) -> tuple[int, ...]:
-        """The ranks that `rank` meets in a group: `WORLD`, an axis, part of one ("pp:0,3"), or several ("dp+mp")."""
-        if group == WORLD:
-            return tuple(range(self.size))
-        at, strides, found = self.coordinate(rank), self._strides(), [rank]
-        for axis, _, part in (span.partition(":") for span in group.split("+")):
-            steps = [int(index) - at[axis] for index in (part.split(",") if part else range(self[axis]))]
-            found = [member + step * strides[axis] for member in found for step in steps]
-        return tuple(sorted(found))
+        """The ranks that `rank` meets in a group: `WORLD`, an axis, part of one ("pp:0,3"), or several ("dp+mp").
+
+        Of those, "dp[4]" has a run of four, and "dp%4" every fourth.
+        """
+        return tuple(self._members(group, rank))
+
+    def index_in(self, group: str, rank: int) -> int:
+        return self._members(group, rank).index(rank)
 
     def group_size(self, group: str) -> int:
-        return len(self.members(group, 0))
+        return len(self._members(group, 0))
+
+    def _members(self, group: str, rank: int) -> Sequence[int]:
+        if group in (WORLD, EXPERTS):
+            return range(self.size) if group == WORLD else range(rank - rank % self.ep, rank - rank % self.ep + self.ep)
+        if part_of := re.fullmatch(r"(.+)(?:\[(\d+)\]|%(\d+))", group):
+            whole, count = self._members(part_of[1], rank), int(part_of[2] or part_of[3])
+            before, within = divmod(whole.index(rank), count)
+            return whole[before * count : (before + 1) * count] if part_of[2] else whole[within::count]
+        strides, spans = self._strides(), [span.partition(":") for span in group.split("+")]
+        step, size = min(strides[axis] for axis, _, _ in spans), math.prod(self[axis] for axis, _, _ in spans)
+        if ":" not in group and step * size == max(strides[axis] * self[axis] for axis, _, _ in spans):
+            first = rank - rank // step % size * step
+            return range(first, first + step * size, step)  # which answers at once, however large
+        at, found = self.coordinate(rank), [rank]
+        for axis, _, part in spans:
+            steps = [int(index) - at[axis] for index in (part.split(",") if part else range(self[axis]))]
+            found = [member + each * strides[axis] for member in found for each in steps]
+        return sorted(found)
 
     def _strides(self) -> dict[str, int]:
         axes = (PIPELINE, *AXES)
         return {axis: math.prod(self[inner] for inner in axes[index + 1 :]) for index, axis in enumerate(axes)}
 
+    @property
+    def product(self) -> str:
+        """How the ranks come about, for messages."""
+        return " x ".join(f"parallel.{axis}={size}" for axis, size in self.shown().items() if axis != EXPERTS)
+
     def __str__(self) -> str:
         return " ".join(f"{axis}={size}" for axis, size in self.shown().items())
+
+
+def splits_batch(axis: str) -> bool:
+    return AXES[axis] != "weights"
 
 
 def stage_group(stages: Sequence[int]) -> str:
@@ -205,7 +245,7 @@ class Placements(ByAxis[Placement]):
     default = Replicate()
 
     def shards(self) -> dict[str, Shard]:
-        return {axis: placement for axis in AXES if isinstance(placement := self[axis], Shard)}
+        return {axis: placement for axis in (*AXES, EXPERTS) if isinstance(placement := self[axis], Shard)}
 
     def fit(self, shape: Sequence[int]) -> bool:
         """Whether each shard's sizes add up to its dim, or to the equal parts that an earlier axis leaves of it."""
@@ -231,13 +271,14 @@ class Placements(ByAxis[Placement]):
 
     def take(self, whole: Tensor, at: Coordinate) -> Tensor:
         """A copy of what the rank at a coordinate holds of a global tensor."""
-        local = whole.new_empty(self.local_shape(whole.shape, at))
+        local = whole.new_zeros(self.local_shape(whole.shape, at))
         for there, here in self.blocks(whole.shape, at):
             local[here] = whole[there]
         return local
 
     def local_shape(self, shape: Sequence[int], at: Coordinate) -> tuple[int, ...]:
-        sizes = {shard.dim: shard.sizes[at[axis]] for axis, shard in self.shards().items()}
+        """Every rank has room for as many experts as the fullest, so that all can run one program."""
+        sizes = {x.dim: max(x.sizes) if axis == EXPERTS else x.sizes[at[axis]] for axis, x in self.shards().items()}
         return tuple(sizes.get(dim, length) for dim, length in enumerate(shape))
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -111,11 +112,16 @@ class Chunk:
     """A run of layers. Only activations travel between chunks: each works out the other values that it needs."""
 
     index: int
-    layers: range
+    extent: tuple[float, float]  # in layers; a half lies between a layer's attention and its MLP
     nodes: tuple[fx.Node, ...]  # in graph order, placeholders included
     received: tuple[fx.Node, ...]
     sent: tuple[fx.Node, ...]
     flops: int  # forward, for the whole graph's batch
+
+    @property
+    def layers(self) -> range:
+        """Those that begin in it."""
+        return range(*map(math.ceil, self.extent))
 
 
 _CUT_GRADIENTS = {aten.detach.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default}

@@ -46,6 +46,26 @@ def experts(x: Tensor, choices: Tensor, weight: Tensor, summed: bool) -> Tensor:
     return expert_kernels.expert_product(x, *expert_kernels.route(choices, len(weight)), weight, summed)
 
 
+def dispatch(x: Tensor, choices: Tensor, experts: int, rows: int) -> Tensor:
+    """A row for each token and choice, on a rank that holds that expert. `rows` stands for their count."""
+    return x.new_empty(rows, x.shape[-1])
+
+
+def routed_choices(choices: Tensor, experts: int, rows: int) -> Tensor:
+    """The expert of each dispatched row."""
+    return choices.new_empty(rows)
+
+
+def routed_experts(x: Tensor, choices: Tensor, weight: Tensor) -> Tensor:
+    """`experts`, on dispatched rows."""
+    return x.new_empty(len(x), weight.shape[1])
+
+
+def combine(x: Tensor, choices: Tensor, experts: int, summed: bool) -> Tensor:
+    """Brings dispatched rows back to their tokens."""
+    return x.new_empty(*choices.shape[: 2 - summed], x.shape[-1])
+
+
 def count_choices(choices: Tensor, experts: int, name: str, counted: Tensor | None = None) -> Tensor:
     """Adds how often each expert was chosen to the step's count under this name. Padding is not `counted`."""
     return expert_kernels.count(choices, experts, counted)
@@ -160,6 +180,11 @@ def reduce_scatter(x: Tensor, group: str, in_place: bool = False) -> Tensor:
     return x[0]
 
 
+def all_to_all(x: Tensor, group: str, traffic: Tensor) -> Tensor:
+    """Rank i sends its next `traffic[i, j]` rows to rank j."""
+    return x
+
+
 def wait(started: Tensor) -> Tensor:
     return started
 
@@ -201,8 +226,8 @@ def learning_rate(step: int) -> float:
     return 0.0
 
 
-def own_shard(flat: Tensor, ranks: int) -> Tensor:
-    """A view of this dp rank's part of a flat buffer."""
+def own_shard(flat: Tensor, ranks: int, group: str = "dp") -> Tensor:
+    """A view of this rank's part of a flat buffer."""
     return flat.view(ranks, -1)[0]
 
 
@@ -218,7 +243,7 @@ def update(
     return tuple(weights)
 
 
-COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter})
+COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter, all_to_all})
 STATE_OPS = frozenset({learning_rate, own_shard, square_sum, update})
 EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, update, add_to_objective, count_choices})
 GRADIENT_MARKS: frozenset[Any] = frozenset({incoming_gradient, outgoing_gradient, custom_backward})

@@ -1,5 +1,6 @@
 """One rank's share of a step, as a functional graph on local tensors, and the flat buffers that it uses."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ import torch
 from torch import fx
 
 from meshwright.strategies.ir.graph import TensorSpec
-from meshwright.strategies.ir.mesh import AXES, Coordinate, Mesh, Placements
+from meshwright.strategies.ir.mesh import AXES, EXPERTS, Coordinate, Mesh, Placements, splits_batch
 
 ALIGNMENT = 16  # elements; vector kernels need aligned starts
 
@@ -36,11 +37,12 @@ class Parameter:
     trainable: bool
 
     def copy_axes(self) -> list[str]:
-        """The axes within a replica along which ranks hold copies of it."""
-        return [axis for axis in AXES if axis != "dp" and axis not in self.placements.shards()]
+        """The axes along which ranks hold copies of it, other than those of its bucket's group."""
+        held = self.placements.shards()
+        return [] if EXPERTS in held else [axis for axis in AXES if not splits_batch(axis) and axis not in held]
 
     def owned_at(self, at: Coordinate) -> bool:
-        """Whether this is the copy that is counted and saved. The dp ranks that hold it share that work."""
+        """Whether this is the copy that is counted and saved. The ranks of its bucket's group share that work."""
         return at.pp == self.stages[-1] and not any(at[axis] for axis in self.copy_axes())
 
     @property
@@ -55,7 +57,7 @@ class Slot:
     shape: tuple[int, ...]  # of this mp rank's shard
     offset: int
 
-    @property
+    @functools.cached_property
     def end(self) -> int:
         return self.offset + math.prod(self.shape)
 
@@ -64,8 +66,8 @@ class Slot:
 class Bucket:
     """Parameters laid end to end in a flat buffer, group by group.
 
-    mp splits a parameter, and dp then splits the bucket: the optimizer's state from `sharding` 1, the gradients
-    from 2 and the weights at 3.
+    mp splits a parameter, and the ranks of `group` then split the bucket: the optimizer's state from `sharding` 1,
+    the gradients from 2 and the weights at 3.
     """
 
     slots: tuple[Slot, ...]
@@ -73,6 +75,9 @@ class Bucket:
     reductions: tuple[str, ...]  # the groups that its gradients are summed over, in order
     sharding: int = 0
     updated_here: bool = True  # if not, it is frozen, or another stage keeps the optimizer's state
+    group: str = "dp"
+    ranks: int = 1  # in that group
+    replicas: str | None = None  # the group of this rank's counterparts, if several such groups hold the bucket
 
     @classmethod
     def pack(cls, parameters: Sequence[Parameter], reductions: tuple[str, ...], mesh: Mesh, at: Coordinate) -> "Bucket":
@@ -80,8 +85,10 @@ class Bucket:
         for parameter in sorted(parameters, key=lambda parameter: parameter.group):
             slots.append(Slot(parameter, parameter.placements.local_shape(parameter.shape, at), offset))
             offset = _round_up(slots[-1].end, ALIGNMENT)
+        group = mesh.expert_group if EXPERTS in parameters[0].placements.shards() else mesh.data_group
+        ranks = mesh.group_size(group)
         return cls(
-            tuple(slots), _round_up(offset, ALIGNMENT * mesh.dp), reductions, updated_here=parameters[0].trainable
+            tuple(slots), _round_up(offset, ALIGNMENT * ranks), reductions, 0, parameters[0].trainable, group, ranks
         )
 
     @property
@@ -106,16 +113,21 @@ class Bucket:
         that holds them. Sums then round alike, and the copies stay bit-identical.
         """
         first = self.slots[0].parameter
-        return (self.reductions, self.dtype, tuple(first.copy_axes()), first.stages, first.trainable)
+        return (self.reductions, self.group, self.dtype, tuple(first.copy_axes()), first.stages, first.trainable)
 
-    def shard(self, dp: int, ranks: int) -> range:
-        return range(self.size // ranks * dp, self.size // ranks * (dp + 1))
+    def shard(self, index: int) -> range:
+        return range(self.size // self.ranks * index, self.size // self.ranks * (index + 1))
 
-    def held(self, from_stage: int, dp: int, ranks: int) -> range:
-        """The elements that a dp rank holds of a buffer that is split from that sharding stage on."""
+    def weights_held(self, index: int) -> int:
+        """The parameters' elements that a member of the group holds between steps."""
+        held = self.held(3, index)
+        return sum(max(0, min(slot.end, held.stop) - max(slot.offset, held.start)) for slot in self.slots)
+
+    def held(self, from_stage: int, index: int) -> range:
+        """The elements that a member of the group holds of a buffer that is split from that sharding stage on."""
         if from_stage == 1 and not self.updated_here:
             return range(0)
-        return self.shard(dp, ranks) if self.sharding >= from_stage else range(self.size)
+        return self.shard(index) if self.sharding >= from_stage else range(self.size)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from meshwright.strategies.kernels.attention import hidden_keys
 
 Tensors = Sequence[Tensor]
-_SCORES = {"cpu": 2**20, "cuda": 2**27, "meta": 2**27}  # in a block
+CPU_SCORES, GPU_SCORES = 2**20, 2**27  # in a block
 _FEWEST_QUERIES, _MOST_WITH_SPANS = 32, 128
 
 
@@ -24,11 +24,12 @@ def blocked_attention(
     window: int | None = None,
     softcap: float | None = None,
     spans: Tensor | None = None,
+    most_scores: int = CPU_SCORES,
 ) -> Tensors:
     q, _, v, *sinks = qkv
     out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[-1]).transpose(1, 2)
     log_sums = q.new_empty(q.shape[:-1], dtype=_wide(q))
-    for queries, keys, scores, _ in _blocks(qkv, mask, causal, scale, window, softcap, spans):
+    for queries, keys, scores, _ in _blocks(qkv, mask, causal, scale, window, softcap, spans, most_scores):
         log_sum = scores.logsumexp(-1)
         log_sum = torch.logaddexp(log_sum, sinks[0].to(log_sum).unsqueeze(-1)) if sinks else log_sum
         log_sums[:, :, queries] = log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)  # a query that sees nothing
@@ -46,11 +47,12 @@ def blocked_attention_backward(
     window: int | None = None,
     softcap: float | None = None,
     spans: Tensor | None = None,
+    most_scores: int = CPU_SCORES,
 ) -> Tensors:
     (q, k, v, *sinks), (out, log_sums), wide = qkv, saved, _wide(qkv[0])
     means = (gradient.to(wide) * out).sum(-1)  # of each query's weights' gradients
     of_q, of_k, of_v = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
-    for queries, keys, scores, slope in _blocks(qkv, mask, causal, scale, window, softcap, spans):
+    for queries, keys, scores, slope in _blocks(qkv, mask, causal, scale, window, softcap, spans, most_scores):
         weights, given = scores.sub_(log_sums[:, :, queries, None]).exp_(), gradient[:, :, queries]
         of_v[:, :, keys] += _by_key_head(weights.to(v.dtype), given, v.shape[1])
         of_weights = _by_query_head(given, v[:, :, keys].mT).to(wide)
@@ -69,13 +71,14 @@ def _blocks(
     window: int | None,
     softcap: float | None,
     spans: Tensor | None,
+    most_scores: int,
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
     """Each block's queries, the keys that they may see, the scores, and those's slope in the bare products."""
     q, k = qkv[:2]
     (batch, heads, length, width), key_count = q.shape, k.shape[2]
     size = max(
         _FEWEST_QUERIES,
-        _SCORES[q.device.type] // (batch * heads * (key_count if spans is not None else window or key_count)),
+        most_scores // (batch * heads * (key_count if spans is not None else window or key_count)),
     )
     size = min(size, _MOST_WITH_SPANS) if spans is not None and q.is_cpu else size
     size = min(size, max(window or size, _FEWEST_QUERIES))

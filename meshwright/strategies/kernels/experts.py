@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshwright.strategies.kernels.routing import rows_of_pairs
+
 _ALIGNMENT = 8  # entries of a row, for torch's grouped product
 
 
@@ -35,36 +37,45 @@ def is_grouped(weight: Tensor) -> bool:
 
 
 def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
-    rows = _by_expert(x, order)
-    if is_grouped(weight) and not x.is_meta:
-        products = F.grouped_mm(rows, weight.mT, offs=ends)
-    else:
-        products = rows.new_empty(len(rows), weight.shape[1])
-        for expert, own in _groups(ends):
-            torch.mm(rows[own], weight[expert].t(), out=products[own])
+    products = sorted_product(_by_expert(x, order), ends, weight)
     by_token = torch.empty_like(products).index_copy_(0, order.flatten(), products).unflatten(0, order.shape)
     return by_token.sum(1) if summed else by_token
 
 
 def expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
-    shape = len(ends), gradient.shape[-1], x.shape[-1]
-    if is_grouped(x.new_empty(shape, device="meta")) and not x.is_meta:
-        return F.grouped_mm(_by_expert(gradient, order).t(), _by_expert(x, order), offs=ends)
-    add_expert_weight_gradient_(total := x.new_zeros(shape), gradient, x, order, ends)
-    return total
+    return sorted_weight_gradient(_by_expert(gradient, order), _by_expert(x, order), ends)
 
 
 def add_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
-    outputs, inputs = _by_expert(gradient, order), _by_expert(x, order)
-    for expert, own in _groups(ends):
-        total[expert].addmm_(outputs[own].t(), inputs[own])
+    add_sorted_weight_gradient_(total, _by_expert(gradient, order), _by_expert(x, order), ends)
+
+
+def sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
+    if is_grouped(weight) and not rows.is_meta and len(rows):
+        return F.grouped_mm(rows.contiguous(), weight.mT, offs=ends)
+    products = rows.new_empty(len(rows), weight.shape[1])
+    for expert, own in groups(ends):
+        torch.mm(rows[own], weight[expert].t(), out=products[own])
+    return products
+
+
+def sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    shape = len(ends), gradient.shape[-1], rows.shape[-1]
+    if is_grouped(rows.new_empty(shape, device="meta")) and not rows.is_meta and len(rows):
+        return F.grouped_mm(gradient.contiguous().t(), rows.contiguous(), offs=ends)
+    add_sorted_weight_gradient_(total := rows.new_zeros(shape), gradient, rows, ends)
+    return total
+
+
+def add_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
+    for expert, own in groups(ends):
+        total[expert].addmm_(gradient[own].t(), rows[own])
 
 
 def _by_expert(x: Tensor, order: Tensor) -> Tensor:
-    pairs = order.flatten()
-    return x.index_select(0, pairs // order.shape[1]) if x.dim() == 2 else x.flatten(0, 1).index_select(0, pairs)
+    return rows_of_pairs(x, order.flatten(), order.shape[1])
 
 
-def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+def groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
     bounds = itertools.pairwise([0, *([] if ends.is_meta else ends.tolist())])
     return ((expert, slice(start, stop)) for expert, (start, stop) in enumerate(bounds) if start < stop)

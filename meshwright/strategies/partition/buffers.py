@@ -21,6 +21,8 @@ _ADDS_ITSELF: dict[Any, Any] = {
     gradients.weight_gradient: gradients.add_weight_gradient_,
     product.native_weight_gradient: product.add_native_weight_gradient_,
     experts.expert_weight_gradient: experts.add_expert_weight_gradient_,
+    experts.sorted_weight_gradient: experts.add_sorted_weight_gradient_,
+    product.native_sorted_weight_gradient: product.add_native_sorted_weight_gradient_,
     gradients.embedding_gradient: gradients.add_embedding_gradient_,
 }
 _OVERWRITES_FIRST: dict[Any, Any] = {

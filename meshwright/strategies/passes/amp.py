@@ -123,6 +123,8 @@ class _Caster(Builder):
             moved = operands(x)[0] if x.target is ops.reshard else None
             if moved is not None and dtype == self.low and Partial() not in placements(moved):
                 made = self.call(ops.reshard, self.cast(moved, dtype), placed=placements(x))  # half the data
+            elif x.target is ops.dispatch and dtype == self.low:
+                made = self.call(ops.dispatch, self.cast(operands(x)[0], dtype), *x.args[1:], placed=placements(x))
             else:
                 made = self.call(ops.cast, x, dtype, placed=placements(x))
             self._made[x, dtype] = made

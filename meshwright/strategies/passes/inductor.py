@@ -132,6 +132,8 @@ def _with_cuts(builder: Builder, run: list[fx.Node]) -> list[fx.Node]:
 
 
 def _is_fusible(node: fx.Node, kernels: set[object]) -> bool:
+    if site(node).routed:  # a region is compiled for its shapes
+        return False
     pointwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
     tensors = [value(x) for x in node.all_input_nodes]
     if node.target is aten.cat.default and all(x.target is ops.slot for x in node.all_input_nodes):

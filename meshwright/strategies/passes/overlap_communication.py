@@ -11,7 +11,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, operands, site
 from meshwright.strategies.ir.mesh import spans_stages
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import shards
+from meshwright.strategies.kernels import routing, shards
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 from meshwright.strategies.torch_private import aten
 
@@ -24,6 +24,8 @@ _PREPARES = {
     operator.getitem,
     shards.stack_shards,
     shards.pad_shard,
+    routing.unsort,
+    routing.rows_of_pairs,
 }
 
 
@@ -42,8 +44,7 @@ class OverlapCommunication(PassBase):
             _hoist(start, moved)
         for start in starts:
             (wait,) = start.users
-            if (first_use := min(wait.users)) is not wait.next:
-                first_use.prepend(wait)
+            _sink(wait)
         _prefetch_weights([node for node in starts if site(node).role.per_micro_batch and _gathers_weights(node)])
         _put_off_gradient_sums([node for node in starts if _feeds_only_a_sum(node)])
         early = sum(_start_during_backward(start) for start in starts if site(start).role is Role.OPTIMIZER)
@@ -72,6 +73,18 @@ def _hoist(node: fx.Node, moved: set[fx.Node]) -> None:
         if anchor.next is not node:
             anchor.append(node)
         moved.add(node)
+
+
+def _sink(node: fx.Node) -> None:
+    """Moves a node down to its first use, behind what only puts travelled rows in their places."""
+    for user in list(node.users):
+        is_view = user.target is aten.reshape.default and node.target is routing.rows_to_tokens
+        if (user.target is routing.rows_to_tokens or is_view) and all(
+            _task(each) == _task(user) for each in user.users
+        ):
+            _sink(user)
+    if (first_use := min(node.users)) is not node.next:
+        first_use.prepend(node)
 
 
 def _by_layer(starts: list[fx.Node]) -> list[list[fx.Node]]:

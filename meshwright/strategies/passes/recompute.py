@@ -9,7 +9,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, operands, site
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels.experts import expert_product
+from meshwright.strategies.kernels.experts import expert_product, sorted_product
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 from meshwright.strategies.torch_private import aten
 
@@ -54,4 +54,6 @@ class Recompute(PassBase):
         if any(site(user).role is Role.FORWARD and site(user).layer != site(node).layer for user in node.users):
             return False  # the next layer's input
         is_reduced = node.target is ops.wait and operands(node)[0].target is not ops.all_gather
-        return self.mode == "full" or not (node.target in (aten.linear.default, expert_product) or is_reduced)
+        return self.mode == "full" or not (
+            node.target in (aten.linear.default, expert_product, sorted_product) or is_reduced
+        )

@@ -1,12 +1,14 @@
-"""Splits optimizer state, gradients and parameters over dp, as ZeRO does."""
+"""Splits optimizer state, gradients and parameters over dp and cp, as ZeRO does."""
 
 import dataclasses
+import math
 import operator
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import fx
 
 from meshwright.strategies.differentiate.update import only_node, parameter_nodes, regroup, set_update_operands
@@ -28,34 +30,53 @@ class Sharding(PassBase):
     runs_after: ClassVar[tuple[str, ...]] = ("fuse_all_reduce", "recompute")
 
     stage: int = Field(1, ge=0, le=3)
+    group: PositiveInt | None = None
+
+    def check_self(self, context: PassContext) -> str | None:
+        ranks = context.mesh.group_size(context.mesh.data_group)
+        if self.group and ranks % self.group:
+            return (
+                f"group={self.group} does not divide the {ranks} ranks of dp x cp. Choose a divisor, or leave it unset."
+            )
+        return None
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
-        if self.stage == 0 or target.mesh.dp == 1:
+        if self.stage == 0 or all(bucket.ranks == 1 for bucket in target.buckets):
             return
         if self.stage >= 2:
             regroup(target, _cut_at_layers(target, by_precision=self.stage == 3))
-        builder, ranks, update = Builder(target.graph), target.mesh.dp, only_node(target, ops.update)
+        builder, update = Builder(target.graph), only_node(target, ops.update)
         weights, gradients = map(list, arguments(update)[:2])
         whole = {}
         for index, bucket in enumerate(target.buckets):
-            if "dp" in bucket.reductions or (self.stage == 3 and not bucket.updated_here):
-                whole[index], target.buckets[index] = weights[index], dataclasses.replace(bucket, sharding=self.stage)
-            if "dp" in bucket.reductions:
-                gradients[index] = _scatter_gradients(
-                    builder, gradients[index], ranks, every_micro_batch=self.stage > 1
-                )
-                if self.stage < 3:
-                    with builder.after(whole[index]):
-                        weights[index] = builder.call(ops.own_shard, whole[index], ranks)
+            split, is_summed = self._split(bucket), bucket.group in bucket.reductions
+            if split.ranks == 1 or not (is_summed or (self.stage == 3 and not bucket.updated_here)):
+                continue
+            whole[index], target.buckets[index] = weights[index], split
+            if is_summed:
+                gradients[index] = _scatter_gradients(builder, gradients[index], bucket.group, split)
+            if self.stage < 3:
+                with builder.after(whole[index]):
+                    weights[index] = builder.call(ops.own_shard, whole[index], split.ranks, split.group)
         if self.stage == 3:
-            _gather_at_each_use(builder, set(whole.values()), ranks)
+            _gather_at_each_use(builder, {flat: target.buckets[index] for index, flat in whole.items()})
         set_update_operands(target, weights, gradients)
         prune(target.graph)
         reinfer(target.graph)
         for index in reversed(whole if self.stage < 3 else {}):
             with builder.after(update, module=f"bucket.{index}"):
                 updated = builder.call(operator.getitem, update, index)
-                builder.call(ops.assign, whole[index], builder.collective(ops.all_gather, updated, "dp", ranks))
+                builder.call(ops.assign, whole[index], _gathered(builder, updated, target.buckets[index]))
+
+    def _split(self, bucket: Bucket) -> Bucket:
+        ranks = math.gcd(self.group or 0, bucket.ranks)
+        if ranks < bucket.ranks:
+            bucket = dataclasses.replace(bucket, group=f"{bucket.group}[{ranks}]", replicas=f"{bucket.group}%{ranks}")
+        return dataclasses.replace(bucket, sharding=self.stage, ranks=ranks)
+
+
+def _gathered(builder: Builder, shard: fx.Node, bucket: Bucket) -> fx.Node:
+    return builder.collective(ops.all_gather, shard, bucket.group, bucket.ranks)
 
 
 def _cut_at_layers(stage: StageGraph, by_precision: bool) -> list[Bucket]:
@@ -78,51 +99,54 @@ def _narrows(node: fx.Node) -> bool:
     return node.target is ops.cast and value(node).dtype in (torch.bfloat16, torch.float16)
 
 
-def _scatter_gradients(builder: Builder, reduced: fx.Node, ranks: int, every_micro_batch: bool) -> fx.Node:
-    """Turns a bucket's all-reduce on dp into a reduce-scatter. Returns the new end of its chain of reductions."""
-    wait = reduced
-    while arguments(operands(wait)[0])[1] != "dp":
+def _scatter_gradients(builder: Builder, reduced: fx.Node, group: str, bucket: Bucket) -> fx.Node:
+    """Turns a bucket's all-reduce in a group into a reduce-scatter. Returns the new end of its chain of reductions."""
+    wait, ranks = reduced, bucket.ranks
+    while arguments(operands(wait)[0])[1] != group:
         wait = operands(operands(wait)[0])[0]
     total = operands(operands(wait)[0])[0]
     buffer, terms = arguments(total)
 
     def scatter(flat: fx.Node) -> fx.Node:
-        return builder.collective(ops.reduce_scatter, builder.call(aten.reshape.default, flat, [ranks, -1]), "dp")
+        return builder.collective(
+            ops.reduce_scatter, builder.call(aten.reshape.default, flat, [ranks, -1]), bucket.group
+        )
 
-    if every_micro_batch:
+    if bucket.sharding > 1:
         whole, shares = value(buffer), []
         buffer.meta["val"] = whole.new_empty(len(whole) // ranks)
         layers: dict[tuple[int, int], list[fx.Node]] = defaultdict(list)
         for term in sorted(terms):
             layers[site(term).chunk, site(term).layer].append(term)
-        for group in layers.values():
-            role = max(site(term).role for term in group)  # one task holds the layer's whole gradient, briefly
-            with builder.before(group[0], role=role):
+        for own in layers.values():
+            role = max(site(term).role for term in own)  # one task holds the layer's whole gradient, briefly
+            with builder.before(own[0], role=role):
                 scratch = builder.call(aten.zeros.default, [len(whole)], dtype=whole.dtype, device=META)
-            for term in group:
+            for term in own:
                 term.update_arg(0, scratch)
                 term.meta["site"] = dataclasses.replace(site(term), role=role)
-            with builder.after(group[-1]):
-                shares.append(
-                    builder.call(ops.contribute, buffer, scatter(builder.call(ops.collect, scratch, group)), 0)
-                )
+            with builder.after(own[-1]):
+                shares.append(builder.call(ops.contribute, buffer, scatter(builder.call(ops.collect, scratch, own)), 0))
         total.update_arg(1, shares)
         shard = total
     else:
         with builder.before(wait):
             shard = scatter(total)
+    if bucket.replicas is not None:
+        with builder.before(wait):
+            shard = builder.collective(ops.all_reduce, shard, bucket.replicas)
     wait.replace_all_uses_with(shard)
     return shard if wait is reduced else reduced
 
 
-def _gather_at_each_use(builder: Builder, buffers: set[fx.Node], ranks: int) -> None:
+def _gather_at_each_use(builder: Builder, buffers: Mapping[fx.Node, Bucket]) -> None:
     """Each layer of each task gathers its buckets, and redoes what had been derived from them once a step.
 
     Weights that are then cast to 16 bits are cast first, which gives the same bits for half the data.
     """
     derived, made = set(buffers), dict[tuple[fx.Node, Role, int, int, torch.dtype | None], fx.Node]()
-    for buffer in buffers:
-        buffer.meta["val"] = value(buffer).new_empty(len(value(buffer)) // ranks)
+    for buffer, bucket in buffers.items():
+        buffer.meta["val"] = value(buffer).new_empty(len(value(buffer)) // bucket.ranks)
 
     def is_bare(node: fx.Node) -> bool:
         return node in buffers or (node.target in _KEEP_VALUES and all(map(is_bare, node.all_input_nodes)))
@@ -134,7 +158,7 @@ def _gather_at_each_use(builder: Builder, buffers: set[fx.Node], ranks: int) -> 
             return made.get(key, node)
         if node in buffers:
             shard = node if dtype is None else builder.call(ops.cast, node, dtype)
-            made[key] = builder.call(aten.reshape.default, builder.collective(ops.all_gather, shard, "dp", ranks), [-1])
+            made[key] = builder.call(aten.reshape.default, _gathered(builder, shard, buffers[node]), [-1])
         elif _narrows(node) and is_bare(operands(node)[0]):
             made[key] = local(operands(node)[0], value(node).dtype)
         else:

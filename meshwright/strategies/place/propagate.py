@@ -18,7 +18,17 @@ from meshwright.strategies.ir.graph import (
     substituted,
     value,
 )
-from meshwright.strategies.ir.mesh import AXES, Coordinate, Partial, Placement, Placements, Replicate, Shard
+from meshwright.strategies.ir.mesh import (
+    AXES,
+    EXPERTS,
+    Coordinate,
+    Mesh,
+    Partial,
+    Placement,
+    Placements,
+    Replicate,
+    Shard,
+)
 from meshwright.strategies.ir.model_graph import ModelGraph, Source
 from meshwright.strategies.place.cuts import cut_of, piece_placements, reshaped
 from meshwright.strategies.place.signatures import Dims, Signature, signature_of
@@ -58,11 +68,16 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
         if node.target in (ops.fetch, *ops.GRADIENT_MARKS):
             node.meta["placements"] = placements(inputs[0])
             continue
-        signature = signature_of(node)
-        if signature is None and any(placements(x).shards() for x in inputs):
-            model.replicated_ops[site(node).module] = op_name(node.target)
-        wanted, result = _cheapest(node, signature, sources, model.mesh.split_axes)
-        with builder.before(node):
+        if site(node).routed:
+            wanted, result = _on_routed_rows(node, model.mesh)
+        elif inputs and EXPERTS in placements(inputs[0]).shards():  # a view of experts' weights
+            wanted, result = [placements(inputs[0])], placements(inputs[0])
+        else:
+            signature = signature_of(node)
+            if signature is None and any(placements(x).shards() for x in inputs):
+                model.replicated_ops[site(node).module] = op_name(node.target)
+            wanted, result = _cheapest(node, signature, sources, model.mesh.split_axes)
+        with builder.before(node, routed=False):
             _set_operands(node, list(map(reshard, inputs, wanted)))
         node.meta["placements"] = result
         if node.target not in ops.LOSSES and node.users and Partial() in result:
@@ -70,10 +85,25 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
                 scattered = result.on(axis, reduce_to(node) if axis == "mp" else Replicate())
                 result = scattered if scattered.fit(shape_of(node)) else result.on(axis, Replicate())
             users = list(node.users)
-            with builder.after(node):
+            with builder.after(node, routed=False):
                 reduced = reshard(node, result)
             for user in users:
                 user.replace_input_with(node, reduced)
+
+
+def _on_routed_rows(node: fx.Node, mesh: Mesh) -> tuple[list[Placements], Placements]:
+    """Every rank has rows of its own. Ranks with copies of the same tokens each send a share, and get that one back."""
+    inputs = operands(node)
+    rows, length = Placements(), shape_of(inputs[0] if node.target is ops.combine else node)[0]
+    for axis in mesh.split_axes:
+        rows, length = rows.on(axis, Shard.balanced(0, length, mesh[axis])), length // mesh[axis]
+    if node.target not in (ops.dispatch, ops.routed_choices, ops.routed_experts, ops.combine):
+        return [rows if site(x).routed else Placements() for x in inputs], rows
+    choices = inputs[node.target is not ops.routed_choices]
+    tokens = Placements(**{axis: shard for axis, shard in placements(choices).shards().items() if shard.dim == 0})
+    if node.target is ops.combine:
+        return [rows, tokens], Placements(**dict.fromkeys(mesh.split_axes, Partial()) | tokens.shards())
+    return [rows, tokens, placements(inputs[2])] if node.target is ops.routed_experts else [tokens] * len(inputs), rows
 
 
 def _cheapest(
@@ -83,7 +113,10 @@ def _cheapest(
     inputs = operands(node)
     placed = [Placements()] * (len(inputs) + 1)
     for axis in axes:
-        choices = [*_keeping_a_split(signature, inputs, axis), *(_keeping_parts(node, placed) if axis == "mp" else ())]
+        choices = [
+            *_keeping_a_split(signature, inputs, axis),
+            *(() if axis == "dp" else _keeping_parts(node, placed, axis)),
+        ]
         choices.append(AxisChoice((Replicate(),) * len(inputs), Replicate()))
         for choice in sorted(choices, key=lambda each: _cost(each, inputs, axis, sources)):
             tried = [each.on(axis, new) for each, new in zip(placed, (*choice.inputs, choice.output), strict=True)]
@@ -114,10 +147,10 @@ def _keeping_a_split(signature: Signature | None, inputs: Sequence[fx.Node], axi
         yield AxisChoice(tuple(wanted), output)
 
 
-def _keeping_parts(node: fx.Node, earlier: Sequence[Placements]) -> Iterator[AxisChoice]:
-    """What no signature can say. `earlier` has the input's and the result's placements on the axes before mp."""
+def _keeping_parts(node: fx.Node, earlier: Sequence[Placements], axis: str) -> Iterator[AxisChoice]:
+    """What no signature can say. `earlier` has the input's and the result's placements on the axes before."""
     x = next(iter(operands(node)), None)
-    if x is None or not isinstance(shard := placements(x).mp, Shard):
+    if x is None or not isinstance(shard := placements(x)[axis], Shard):
         return
     if node.target is aten.reshape.default:
         before, after = (
@@ -125,7 +158,7 @@ def _keeping_parts(node: fx.Node, earlier: Sequence[Placements]) -> Iterator[Axi
         )
         if before[shard.dim] == sum(shard.sizes):
             yield from (AxisChoice((shard,), result) for result in reshaped(shard, before, after))
-    elif (cut := cut_of(node)) and cut.dim == shard.dim:
+    elif axis == "mp" and (cut := cut_of(node)) and cut.dim == shard.dim:
         first, *others = (shard.within(piece) for piece in cut.pieces)
         if first and all(others):
             yield AxisChoice((shard,), first)

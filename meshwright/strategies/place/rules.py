@@ -2,7 +2,7 @@
 
 import fnmatch
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -14,14 +14,18 @@ from meshwright.strategies.ir.mesh import Placements, Shard
 from meshwright.strategies.ir.model_graph import ModelGraph
 
 
-def place_inputs(model: ModelGraph, module: nn.Module, rules: Sequence[ShardRule]) -> None:
+def place_inputs(
+    model: ModelGraph, module: nn.Module, rules: Sequence[ShardRule], experts: Mapping[str, Shard] | None = None
+) -> None:
     mesh = model.mesh
     for node in model.graph.find_nodes(op="placeholder"):
         field = node.meta.get("batch")
         node.meta["placements"] = field_placements(field, value(node).shape, mesh) if field else Placements()
+    parameters = model.inputs("parameter")
+    for name, shard in (experts or {}).items():
+        parameters.pop(name).meta["placements"] = Placements(ep=shard)
     if mesh.mp == 1:
         return
-    parameters = model.inputs("parameter")
     for name, node in parameters.items():
         rule = next((rule for rule in rules if fnmatch.fnmatchcase(name, rule.pattern)), None)
         if rule is not None:

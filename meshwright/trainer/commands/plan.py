@@ -11,7 +11,7 @@ from meshwright.trainer.report.console import print_heading
 from meshwright.trainer.report.dashboard.page import write_report
 from meshwright.trainer.report.engine import print_engine
 from meshwright.trainer.report.plan_tables import print_plan
-from meshwright.trainer.report.predictions import print_prediction
+from meshwright.trainer.report.predictions import print_prediction, print_verdict
 from meshwright.trainer.report.ranking import print_ranking
 from meshwright.trainer.run.folder import RunFolder
 
@@ -31,13 +31,17 @@ def plan(config: Config, console: Console) -> None:
         console.out(f"\n{job.plan.source(rank)}")
         return
     print_heading(console, job)
-    print_plan(console, job.plan)
-    print_prediction(console, forecast.to_json(), job.plan.device == "cuda" and job.plan.low_precision is None)
-    if job.ranking is not None:
-        print_ranking(console, job.ranking)
+    predicted = forecast.to_json()
+    print_verdict(console, predicted, mesh.size, job.plan.device, job.config.train.steps)
     if forecast.capacity is not None and not forecast.fits:
         with compiling():
             advice = does_not_fit(job.model.skeleton(), job.config, forecast.capacity.needed(forecast.costs.peaks))
         console.print(advice, style="bold red", soft_wrap=True)
+    if job.ranking is not None:
+        console.print()
+        print_ranking(console, job.ranking)
+    print_plan(console, job.plan)
+    print_prediction(console, predicted, job.plan.device == "cuda" and job.plan.low_precision is None)
     print_engine(console, job)
     console.print(f"Saved as {folder.path / 'plan.json'}. Add plan.rank=0 to see that rank's program.", soft_wrap=True)
+    console.print(f"Report: {folder.path / 'report.html'}", soft_wrap=True)

@@ -32,11 +32,13 @@ class Batch(dict[str, Tensor]):
         tokens = int(self["documents"].count_nonzero()) if "documents" in self else self.tokens.numel()
         return {"targets": max(self.target_count, 1), "tokens": tokens}
 
-    def share(self, mesh: Mesh, at: Coordinate, micro_batch_size: int) -> dict[str, Tensor]:
-        """One rank's part of each field, by micro-batch."""
+    def share(
+        self, mesh: Mesh, at: Coordinate, micro_batch_size: int, order: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """One rank's part of each field, by micro-batch, once its tokens are in this order."""
         found = {}
         for name, whole in self.items():
-            parts = whole.unflatten(0, (-1, mesh.dp * micro_batch_size))
+            parts = (whole if order is None else whole[:, order]).unflatten(0, (-1, mesh.dp * micro_batch_size))
             ((region, _),) = field_placements(name, parts.shape[1:], mesh).blocks(parts.shape[1:], at)
             found[name] = parts[:, *region].contiguous()
         return found

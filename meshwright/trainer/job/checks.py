@@ -27,8 +27,9 @@ def _check_devices(config: Config) -> None:
     ranks, is_open = Mesh.of(parallel).size, parallel.searched & {*AXES, PIPELINE}
     if parallel.devices is not None and (parallel.devices % ranks if is_open else parallel.devices != ranks):
         raise ConfigError(
-            f"parallel.devices={parallel.devices} is not {'a multiple of ' if is_open else ''}dp x mp x pp = "
-            f"{ranks}. Change one of them{'' if is_open else ', or add parallel=auto'}."
+            f"parallel.devices={parallel.devices} is not {'a multiple of ' if is_open else ''}"
+            f"dp x {'cp x ' * (parallel.cp > 1)}mp x pp = {ranks}. "
+            f"Change one of them{'' if is_open else ', or add parallel=auto'}."
         )
 
 
@@ -58,9 +59,7 @@ def _check_profile(config: Config) -> None:
 
 def check_machine(config: Config, ranks: int) -> None:
     parallel = config.parallel
-    layout = (
-        f"parallel.dp={parallel.dp} x parallel.mp={parallel.mp} x parallel.pp={parallel.pp} puts {ranks} ranks here"
-    )
+    layout = f"{Mesh.of(parallel).product} puts {ranks} ranks here"
     if parallel.searched:
         layout = f"parallel.devices={ranks} puts {ranks} ranks here"
     if not config.cluster.is_local and not torch.cuda.device_count():

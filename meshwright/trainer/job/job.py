@@ -131,8 +131,8 @@ def outline(config: Config, console: Console | None = None) -> Draft:
     return Draft(model.config, model.source, Unread())
 
 
-def compile_job(module: nn.Module, config: Config) -> Plan:
-    return compile_model(module, config, optimizer_for(config.optim))
+def compile_job(module: nn.Module, config: Config, checked: bool = True) -> Plan:
+    return compile_model(module, config, optimizer_for(config.optim), checked)
 
 
 def resumed_tokenizer(config: Config, start: Checkpoint | None) -> Tokenizer | None:

@@ -42,8 +42,8 @@ class TorchrunRank:
         self._mesh = Mesh.of(config.parallel)
         if self._mesh.size != self.size:
             raise ConfigError(
-                f"torchrun started {self.size} ranks, but parallel.dp={self._mesh.dp} x parallel.mp={self._mesh.mp} x "
-                f"parallel.pp={self._mesh.pp} is {self._mesh.size}. Make the two agree."
+                f"torchrun started {self.size} ranks, but {self._mesh.product} is {self._mesh.size}. "
+                "Make the two agree."
             )
         if config.launcher == "threads" or config.fetch or config.run.max_restarts:
             raise ConfigError(

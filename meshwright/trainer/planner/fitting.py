@@ -44,5 +44,4 @@ def does_not_fit(module: nn.Module, config: Config, needed: float) -> str:
         config.parallel.devices not in (None, nearest.choice.ranks)
     )
     devices = f" on {nearest.choice.ranks:,} devices" * (nearest.choice.ranks != given.ranks)
-    about = "" if nearest.exact else "about "
-    return f"{text} The nearest that does needs {about}{size_text(nearest.bytes)}{devices}: {' '.join(changes)}"
+    return f"{text} The nearest that does needs {size_text(nearest.bytes)}{devices}: {' '.join(changes)}"

@@ -98,7 +98,7 @@ def _micro_batch_size(module: nn.Module, config: Config) -> int:
     # A layer saves about 16 widths a token, 4 of them whole on every mp rank. The first stage holds pp micro-batches
     # of 1/pp of the layers, so pp cancels.
     floats = math.prod(_depth_and_width(module)) * (4 + 12 / parallel.mp) + model.vocab_size / parallel.mp
-    most = _ACTIVATION_BUDGET[config.device] / (4 * floats * config.data.seq_len)
+    most = _ACTIVATION_BUDGET[config.device] / (4 * floats * config.data.seq_len / parallel.cp)
     if parallel.pp > 1:
         most = min(most, per_rank / (2 * parallel.pp))
     return max(size for size in range(1, max(1, min(per_rank, int(most))) + 1) if per_rank % size == 0)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from meshwright.strategies.ir.mesh import Coordinate
+from meshwright.strategies.ir.mesh import EXPERTS, Coordinate
 from meshwright.strategies.plan import Plan
 from meshwright.strategies.schedule.order import Exchange
 from meshwright.trainer.planner.units import size_text
@@ -37,15 +37,18 @@ def print_plan(console: Console, plan: Plan) -> None:
 
 def _mesh(plan: Plan) -> Table:
     mesh = plan.mesh
-    shown = range(min(mesh.dp, 4))
+    shown, size = range(min(mesh.dp, 4)), mesh.cp * mesh.mp
     result = table(
-        "Mesh: each cell is an mp group of ranks", "", *(f"dp {dp}" for dp in shown), *(["..."] * (mesh.dp > 4))
+        f"Mesh: each cell is {'cp x mp' if mesh.cp > 1 else 'an mp group of'} ranks",
+        "",
+        *(f"dp {dp}" for dp in shown),
+        *(["..."] * (mesh.dp > 4)),
     )
     for pp in range(min(mesh.pp, _MOST_STAGES)):
         firsts = (mesh.rank(Coordinate(dp, 0, pp)) for dp in shown)
         result.add_row(
             f"stage {pp}",
-            *(f"ranks {_ranges(range(rank, rank + mesh.mp))}" if mesh.mp > 1 else f"rank {rank}" for rank in firsts),
+            *(f"ranks {_ranges(range(rank, rank + size))}" if size > 1 else f"rank {rank}" for rank in firsts),
         )
     if mesh.pp > _MOST_STAGES:
         result.add_row("...")
@@ -59,13 +62,21 @@ def _stages(plan: Plan) -> Table:
         forward = [program for (role, _), program in stage.variants[0].programs.items() if role == "forward"]
         result.add_row(
             str(index),
-            _ranges(layer for layers in stage.layers.values() for layer in layers) or "none",
+            ", ".join(_extent(*each) for each in stage.extent.values()),
             f"{stage.flops / total:.0%}",
             f"{plan.parameters_held(plan.mesh.rank(Coordinate(pp=index))):,}",
             size_text(sum(tensor.bytes for program in forward for tensor in program.saved)),
             f"{plan.timeline.most_held(index) / len(stage.layers):g}",
         )
     return result
+
+
+def _extent(start: float, end: float) -> str:
+    """A layer that is cut has the halves a and b."""
+    if start == end:
+        return "head" if start else "embedding"
+    first, last = f"{int(start)}{'b' * bool(start % 1)}", f"{math.ceil(end) - 1}{'a' * bool(end % 1)}"
+    return f"{first}-{last}" if math.ceil(end) - int(start) > 1 else max(first, last, key=len)
 
 
 def _placements(plan: Plan) -> Table:
@@ -75,9 +86,8 @@ def _placements(plan: Plan) -> Table:
     same_rows: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for name, each in plan.parameters.items():
         pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)
-        same_rows[pattern, " x ".join(map(str, each.shape)), str(each.placements.mp), on_dp[split[name]]].update(
-            each.stages
-        )
+        on_mp = f"ep: {each.placements.ep}" if EXPERTS in each.placements.shards() else str(each.placements.mp)
+        same_rows[pattern, " x ".join(map(str, each.shape)), on_mp, on_dp[split[name]]].update(each.stages)
     for row, stages in same_rows.items():
         tied = row[0] in plan.parameters and len(stages) > 1
         result.add_row(*row, _ranges(stages) + " (tied)" * tied)

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from meshwright.trainer.planner.measuring import cache_folder
-from meshwright.trainer.planner.units import seconds_text, size_text
-from meshwright.trainer.report.console import table
+from meshwright.trainer.planner.units import duration_text, seconds_text, size_text
+from meshwright.trainer.report.console import count, table
 from meshwright.trainer.runtime.events import Row
 
 _MOST_STAGES = 16
@@ -17,6 +17,19 @@ _CAVEATS = {
     "rough": "The predicted time is rough. `meshwright plan` measures this machine properly, once.",
     "busy": "This machine was busy when it was measured. `meshwright plan` measures it again once it is idle.",
 }
+
+
+def print_verdict(console: Console, predicted: Mapping[str, Any], ranks: int, device: str, steps: int) -> None:
+    """What the reader of a plan came for."""
+    needed, room, fits = size_text(predicted["peak_bytes"]), predicted["capacity_bytes"], predicted["fits"]
+    fit = f"{'Fits' if fits else 'DOES NOT FIT'}: {needed} of {size_text(room)}" if room else f"Needs {needed}"
+    console.print(f"\n{fit} a rank.", style="bold red" if fits is False else "bold green")
+    if (seconds := predicted["step_seconds"]) is not None:
+        console.print(
+            f"Predicted: {predicted['tokens_per_s'] / ranks:,.0f} tokens/s a {'GPU' if device == 'cuda' else 'rank'}, "
+            f"MFU {predicted['mfu']:.1%}, and {duration_text(seconds * steps)} for {count(steps, 'step')}.",
+            style="bold",
+        )
 
 
 def print_prediction(console: Console, predicted: Mapping[str, Any], float32_on_gpu: bool) -> None:

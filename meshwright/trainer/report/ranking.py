@@ -10,12 +10,15 @@ from meshwright.trainer.report.console import count, table
 
 def print_ranking(console: Console, ranking: Ranking) -> None:
     title = f"The best of {count(ranking.tried, 'layout')}, of which {ranking.too_large:,} do not fit"
-    result = table(title, "dp x mp x pp", "micro", "schedule", "sharding", "recompute", "step", "memory", "why")
+    axes = [axis for axis in ("dp", "cp", "mp", "pp") if axis != "cp" or any(x.choice.cp > 1 for x in ranking.best)]
+    result = table(title, " x ".join(axes), "micro", "schedule", "sharding", "recompute", "step", "memory", "why")
     winner = ranking.best[0]
     for each in ranking.best:
         choice, about = each.choice, "" if each.exact else "~"
         result.add_row(
-            f"{choice.dp} x {choice.mp} x {choice.pp}",
+            " x ".join(str(choice.mesh[axis]) for axis in axes)
+            + f", ep {choice.ep}" * (choice.ep > 1)
+            + ", sp" * choice.sequence_parallel,
             str(choice.micro_batch_size),
             choice.schedule + f" x{choice.chunks}" * (choice.chunks > 1),
             *(str(choice.sharding), choice.recompute),
@@ -23,10 +26,13 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
             _reason(each, winner),
         )
     console.print(result)
+    if any(each.choice.sequence_parallel for each in ranking.best):
+        console.print("sp is sequence parallelism.", style="dim")
     if not all(each.exact for each in ranking.best):
         console.print("~ is an estimate from a few compiled layers; the others are from the whole plan.", style="dim")
     spelled = winner.choice.overrides()
     unused = {"chunks": winner.choice.chunks == 1, "stage_layers": winner.choice.stage_layers is None}
+    unused |= {"cp": winner.choice.cp == 1, "ep": winner.choice.ep == 1, "sequence_parallel": winner.choice.mp == 1}
     console.print("To get the first without a search:", style="bold")
     console.print(" ".join(text for key, text in spelled.items() if not unused.get(key)) + "\n", soft_wrap=True)
 

@@ -88,6 +88,9 @@ class _RecordedTransport:
     def reduce_scatter(self, x: torch.Tensor, group: str, in_place: bool = False) -> Pending:
         return self._span(f"reduce_scatter({group})", time.time(), self._transport.reduce_scatter(x, group, in_place))
 
+    def all_to_all(self, x: torch.Tensor, group: str, traffic: torch.Tensor) -> Pending:
+        return self._span(f"all_to_all({group})", time.time(), self._transport.all_to_all(x, group, traffic))
+
     def exchange(self, group: str, sends: Any, receives: Any) -> tuple[Pending, Pending]:
         start = time.time()
         sent, received = self._transport.exchange(group, sends, receives)

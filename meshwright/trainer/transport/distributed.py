@@ -71,6 +71,13 @@ class DistributedTransport:
         shard = x[dist.get_rank(self.groups[group])] if in_place else x.new_empty(x.shape[1:])
         return Pending(shard, self._start(_reduce_scatter, group, shard.view(-1), x.view(-1)), x)
 
+    def all_to_all(self, x: Tensor, group: str, traffic: Tensor) -> Pending:
+        x, index = x.contiguous(), dist.get_rank(self.groups[group])
+        arriving, leaving = traffic[:, index].tolist(), traffic[index].tolist()
+        result = x.new_empty(sum(arriving), *x.shape[1:])
+        send = partial(dist.all_to_all_single, output_split_sizes=arriving, input_split_sizes=leaving)
+        return Pending(result, self._start(send, group, result, x), x)
+
     def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
         (peer,) = set(self.mesh.members(group, self.rank)) - {self.rank}
         calls = [dist.P2POp(dist.irecv, x, peer, self.groups[group]) for x in receives]

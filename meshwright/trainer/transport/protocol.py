@@ -37,5 +37,8 @@ class Transport(Protocol):
     def reduce_scatter(self, x: Tensor, group: str, in_place: bool = False) -> Pending:
         """Member i gets the sum of the members' `x[i]`, if `in_place` in its own `x[i]`."""
 
+    def all_to_all(self, x: Tensor, group: str, traffic: Tensor) -> Pending:
+        """Member i sends its next `traffic[i, j]` rows to member j, which gets them in the senders' order."""
+
     def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
         """With the other member of a pair. Returns the pending sends, and the pending filling of `receives`."""

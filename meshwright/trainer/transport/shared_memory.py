@@ -100,6 +100,19 @@ class SharedMemoryTransport:
         total = x[board.index] if in_place else x.new_empty(x.shape[1:])
         return _returning(total, _scatter_sums(board, x.view(board.size, -1).unbind(), total.view(-1)))
 
+    def all_to_all(self, x: Tensor, group: str, traffic: Tensor) -> Pending:
+        board, sizes = self._board("collective", group, _SLOT_BYTES), (traffic * x.shape[1]).tolist()
+        result = x.new_empty(int(traffic[:, board.index].sum()), x.shape[1])
+        leaving = x.reshape(-1).split(sizes[board.index])
+        arriving = result.view(-1).split([row[board.index] for row in sizes])
+        arriving[board.index].copy_(leaving[board.index])
+
+        def read(span: slice, part_from: Callable[[int, int], Tensor]) -> None:
+            for peer in board.peers:
+                arriving[peer][span].copy_(part_from(peer, len(arriving[peer][span])))
+
+        return _returning(result, _deal(board, leaving, max(map(max, sizes)), read))
+
     def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
         size = max(_ALIGNMENT, *(sum(_aligned(x.nbytes) for x in side) for side in (sends, receives)))  # alike on both
         board = self._board(f"exchange-{size}", group, size)
@@ -136,23 +149,31 @@ def _share(board: _Board, own: Tensor, results: dict[int, Tensor], take: Callabl
 
 def _scatter_sums(board: _Board, parts: Sequence[Tensor], total: Tensor) -> Pending:
     """Member i gets the sum of everyone's `parts[i]` in `total`, which may be that very part."""
-    width = board.slot_bytes // total.itemsize // len(board.peers)
 
-    def place(slots: Sequence[Tensor], writer: int, reader: int, length: int) -> Tensor:
-        return slots[writer].narrow(0, (reader - (reader > writer)) * width, length)
-
-    def read(slots: Sequence[Tensor], span: slice) -> None:
+    def read(span: slice, part_from: Callable[[int, int], Tensor]) -> None:
         so_far, result = parts[board.index][span], total[span]
         for peer in board.peers:
-            so_far = torch.add(so_far, place(slots, peer, board.index, len(result)), out=result)
+            so_far = torch.add(so_far, part_from(peer, len(result)), out=result)
+
+    return _deal(board, parts, max(map(len, parts)), read)
+
+
+def _deal(
+    board: _Board, parts: Sequence[Tensor], longest: int, read: Callable[[slice, Callable[[int, int], Tensor]], None]
+) -> Pending:
+    """Shows `parts[i]` to member i, a span at a time. `read` can ask for so many elements of what a peer shows."""
+    width = board.slot_bytes // parts[0].itemsize // len(board.peers)
+
+    def place(slots: Sequence[Tensor], reader: int, writer: int, length: int) -> Tensor:
+        return slots[writer].narrow(0, (reader - (reader > writer)) * width, length)
 
     pending = Pending()
-    for start in range(0, max(map(len, parts)), width):
-        slots, span = board.begin(total.dtype), slice(start, start + width)
+    for start in range(0, longest, width):
+        slots, span = board.begin(parts[0].dtype), slice(start, start + width)
         for peer in board.peers:
             part = parts[peer][span]
-            place(slots, board.index, peer, len(part)).copy_(part)
-        pending = board.ring(partial(read, slots, span))
+            place(slots, peer, board.index, len(part)).copy_(part)
+        pending = board.ring(partial(read, span, partial(place, slots, board.index)))
     return pending
 
 

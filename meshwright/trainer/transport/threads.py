@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meshwright.strategies.ir.mesh import Mesh
@@ -118,6 +119,12 @@ class ThreadTransport:
         for tensor in everyone[:index] + everyone[index + 1 :]:
             total += tensor[index].to(x.device)
         return self._finish(group, total)
+
+    def all_to_all(self, x: Tensor, group: str, traffic: Tensor) -> Pending:
+        sizes, index = tuple(map(tuple, traffic.tolist())), self._index(group)
+        everyone = self._meet(group, ("all_to_all", sizes, x.shape[1:], x.dtype), x)
+        parts = [rows.split(own)[index].to(x.device) for rows, own in zip(everyone, sizes, strict=True)]
+        return self._finish(group, torch.cat(parts))
 
     def exchange(self, group: str, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> tuple[Pending, Pending]:
         index = self._index(group)

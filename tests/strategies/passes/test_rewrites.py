@@ -170,7 +170,7 @@ def test_update_tied_once_leaves_the_first_stage_no_moments(sharding):
     assert check.record.changes["all_reduce(pp:0,1)"] == (2, 4)
     assert (check.verdict.weight_difference, check.verdict.diverged_copies) == (0, [])
     tied = [bucket for rank in (0, 2) for bucket in check.plan.variant(rank).buckets if "pp:0,1" in bucket.reductions]
-    assert [bool(bucket.held(1, 0, 2)) for bucket in tied] == [False, True]
+    assert [bool(bucket.held(1, 0)) for bucket in tied] == [False, True]
 
 
 @pytest.mark.parametrize(("chunk_mib", "put_off"), [(128, True), (0.002, False)])

@@ -11,7 +11,7 @@ from meshwright.cli import run
 CASES = {
     "train.global_batch_size=10 parallel.dp=4": ["train.global_batch_size=10", "parallel.dp=4", "such as 12"],
     "parallel.micro_batch_size=5": ["train.global_batch_size=16", "parallel.micro_batch_size=5", "such as 20"],
-    "parallel.pp=5": ["parallel.pp=5", "model.n_layer=4", "4 or less"],
+    "parallel.pp=7": ["parallel.pp=7", "model.n_layer=4", "6 or less"],
     "parallel.mp=5": ["parallel.mp=5", "heads", "4 or less"],
     "parallel.dp=128 train.global_batch_size=128": ["parallel.dp=128", "at most 64", "Lower"],
     "parallel.pp=2 parallel.stage_layers=[1,1]": ["parallel.stage_layers=[1, 1]", "4 layers"],

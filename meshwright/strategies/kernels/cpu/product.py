@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
+from meshwright.strategies.kernels.experts import groups
 
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,6 +23,24 @@ def native_weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 def add_native_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor) -> None:
     """`total` is contiguous."""
     _multiply(total, total, total.shape[1], _rows(gradient).t(), _rows(x))
+
+
+def native_sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
+    products = rows.new_empty(len(rows), weight.shape[1])
+    for expert, own in groups(ends):
+        _multiply(products[own], None, 0, rows[own], weight[expert].t())
+    return products
+
+
+def native_sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    total = rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
+    add_native_sorted_weight_gradient_(total, gradient, rows, ends)
+    return total
+
+
+def add_native_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
+    for expert, own in groups(ends):
+        add_native_weight_gradient_(total[expert], gradient[own], rows[own])
 
 
 def _multiply(result: Tensor, start: Tensor | None, start_stride: int, a: Tensor, b: Tensor) -> None:

@@ -102,7 +102,7 @@ class Executor:
     def _host_inputs(self, step: int, batch: Batch, training: bool) -> Inputs:
         """This rank's rows and the step's numbers. For a GPU they are pinned, so that no copy makes the host wait."""
         inputs = {
-            **batch.share(self.plan.mesh, self.state.at, self.plan.micro_batch_size),
+            **batch.share(self.plan.mesh, self.state.at, self.plan.micro_batch_size, self.plan.sequence_order),
             "<training": torch.tensor(int(training)),
             "<dropout_key": torch.tensor(step_key(self.seed, step)),
             **{f"<per:{name}": torch.tensor(1 / count, dtype=torch.float64) for name, count in batch.counts().items()},

@@ -23,8 +23,10 @@ class RankState(EngineState):
 
     def __init__(self, setup: EngineSetup, rank: int, device: torch.device) -> None:
         plan, variant = setup.plan, setup.plan.variant(rank)
-        self.setup, self.mesh, self.at = setup, plan.mesh, plan.mesh.coordinate(rank)
+        self.setup, self.at = setup, plan.mesh.coordinate(rank)
         self.buckets = variant.buckets
+        groups = {group for bucket in self.buckets for group in (bucket.group, bucket.replicas) if group}
+        self._indices = {"dp": self.at.dp, None: 0} | {group: plan.mesh.index_in(group, rank) for group in groups}
         self.buffers = {name: spec.empty(device).zero_() for name, spec in variant.buffers.items()}
         for name, buffer in self.buffers.items():
             kind, _, which = name.partition(":")
@@ -37,7 +39,7 @@ class RankState(EngineState):
         self.updates, self.loss_scale_history = torch.zeros((), device=device), self.buffers.get(LOSS_SCALE_HISTORY)
         # Each update copies its gradients here. The buffers last, so that a captured step fills them too.
         self._consumed = self._like_updated() if setup.inspected else []
-        self._owned_buckets = [bucket.parameters[0].owned_at(self.at) for bucket in self.buckets]
+        self._owned_buckets = [bucket.parameters[0].owned_at(self.at) and self._own(bucket) for bucket in self.buckets]
         self._pieces = self._cut_for_updates()
         self.in_base = setup.in_base
         for bucket, flat in zip(self.buckets, self.weights, strict=True):
@@ -68,13 +70,16 @@ class RankState(EngineState):
         return pieces
 
     def held(self, bucket: Bucket, from_stage: int) -> range:
-        return bucket.held(from_stage, self.at.dp, self.mesh.dp)
+        return bucket.held(from_stage, self._indices[bucket.group])
+
+    def _own(self, bucket: Bucket) -> range:
+        return range(0) if self._indices[bucket.replicas] else bucket.shard(self._indices[bucket.group])
 
     def local_weights(self, transport: Transport) -> dict[str, Tensor]:
         found = {}
         for bucket, flat in zip(self.buckets, self.weights, strict=True):
             if bucket.sharding == 3:
-                flat = transport.all_gather(flat, "dp", self.mesh.dp).wait().flatten()
+                flat = transport.all_gather(flat, bucket.group, bucket.ranks).wait().flatten()
             for slot in bucket.slots:
                 found[slot.parameter.name] = ops.slot(flat, slot.offset, slot.shape).to("cpu", copy=True)
         return found
@@ -89,20 +94,20 @@ class RankState(EngineState):
 
     def _holdings(self, prefix: str, flats: Iterable[Tensor], split_from: int) -> Iterator[Holding]:
         for bucket, flat in zip(self.buckets, flats, strict=True):
-            held, own = self.held(bucket, split_from), bucket.shard(self.at.dp, self.mesh.dp)
+            held, own = self.held(bucket, split_from), self._own(bucket)
             yield from (Holding(prefix, slot, flat, held, own) for slot in bucket.slots if held)
 
     def learning_rate(self, step: int) -> float:
         return self.setup.learning_rate(step)
 
-    def own_shard(self, flat: Tensor, ranks: int) -> Tensor:
-        return flat.view(ranks, -1)[self.at.dp]
+    def own_shard(self, flat: Tensor, ranks: int, group: str = "dp") -> Tensor:
+        return flat.view(ranks, -1)[self._indices[group]]
 
     def square_sum(self, gradients: Sequence[Tensor | None]) -> Tensor:
         norms = [self.updates.new_zeros(1)]
         for bucket, flat, is_owned in zip(self.buckets, gradients, self._owned_buckets, strict=True):
             if is_owned and flat is not None:
-                norms += block_norms(flat if bucket.sharding else self.own_shard(flat, self.mesh.dp))
+                norms += block_norms(flat if bucket.sharding else self.own_shard(flat, bucket.ranks, bucket.group))
         return torch.cat(norms).double().square().sum()
 
     def update(
