@@ -12,7 +12,7 @@ from torch import Tensor
 from meshwright.strategies.kernels.attention import hidden_keys
 
 Tensors = Sequence[Tensor]
-CPU_SCORES, GPU_SCORES = 2**20, 2**27  # in a block
+CPU_SCORES, GPU_SCORES = 2**19, 2**27  # in a block
 _FEWEST_QUERIES, _MOST_WITH_SPANS = 32, 128
 
 
