@@ -96,7 +96,7 @@ def _fetch(names: Sequence[str], overrides: Sequence[str], step: int, config_dir
     config = load_config(overrides, config_dir).replace(fetch=tuple(names))
     if not names or isinstance(names, str):
         raise ConfigError(f"fetch needs a list of names, such as ['h.0.mlp'], but got {names!r}.")
-    if not 1 <= step <= config.train.steps:
-        raise ConfigError(f"step={step} is not in the run. Choose one from 1 to train.steps={config.train.steps}.")
-    with fetched_steps(prepare(config)) as steps:
+    if not 1 <= step <= (last := (job := prepare(config)).config.train.steps):
+        raise ConfigError(f"step={step} is not in the run. Choose one from 1 to train.steps={last}.")
+    with fetched_steps(job) as steps:
         return next(fetched for fetched in steps if fetched.step == step)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from meshwright.conf.compose import list_override, load_comparison, load_config, text_override, validate
 from meshwright.conf.errors import ConfigError, RunError
 from meshwright.conf.help import help_text
+from meshwright.conf.primary import primary_override
 from meshwright.conf.schema import Config, Exporting, Sampling
 
 _SAMPLING_HELP = {
@@ -137,6 +138,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", **style)
         command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         command.add_argument("--config-dir", metavar="FOLDER", help="a folder of your own config groups")
+        command.add_argument("--config-path", "-cp", metavar="FOLDER", help="where --config-name lies, such as a run")
+        command.add_argument("--config-name", "-cn", metavar="NAME", help="a YAML file to start from (default: config)")
         if run not in (_eval, _data):
             command.add_argument(
                 "-m",
@@ -195,6 +198,8 @@ def run(argv: Sequence[str]) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}. Settings are written KEY=VALUE")
     if rest:
         arguments.overrides += rest  # those that follow a flag
+    if "config_path" in arguments:
+        arguments.overrides[:0] = primary_override(arguments.config_path, arguments.config_name)
     if "WANDB_SWEEP_ID" in os.environ and "overrides" in arguments:  # an agent needs the results, so not offline
         arguments.overrides.insert(0, f"wandb.mode={os.environ.get('WANDB_MODE', 'online')}")
     try:

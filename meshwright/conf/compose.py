@@ -14,13 +14,15 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
+from meshwright.conf import primary
 from meshwright.conf.deepspeed.keys import nested, tuning_options
 from meshwright.conf.deepspeed.reading import import_ds_config
 from meshwright.conf.errors import ConfigError, suggest
@@ -30,6 +32,7 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _PREAMBLE = re.compile(r"\A(?:(?:#(?! *@).*|%YAML.*|[ \t]*|---[ \t]*)\n)*")
 _PATH_KEYS, _QUOTES = ("data.path", "data.val_path"), "'\""  # they take a path, or a list of them
+_BUDGETS = ("train.steps", "train.epochs", "train.tokens")
 _NO_PACKAGE = "An experiment's file must begin with the line '# @package _global_'. Add it."
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"), provider="meshwright")
@@ -37,15 +40,37 @@ ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
     """The config that these Hydra overrides give. `config_dir` adds a folder of the user's own groups."""
+    files = [word.partition("=")[2] for word in overrides if word.startswith(f"{primary.KEY}=")]
+    overrides = [_unset_if_deleted(word) for word in overrides if not word.startswith(f"{primary.KEY}=")]
+    picks, own = primary.read_primary(files[-1], [word.partition("=")[0] for word in overrides]) if files else ([], {})
     with readable_groups(config_dir) as folder:
-        values = _compose(overrides, folder)
+        values = _compose([*picks, *overrides], folder, own)
+    typed = [key for override in overrides for key in _typed_keys(override)]
+    values = nested(_displaced(overrides), values)
     config = validate(Config, values)
     tuning_options(config.deepspeed.options)
     if config.deepspeed.config is None:
         return config
-    changes, settings = import_ds_config(config, [key for override in overrides for key in _typed_keys(override)])
+    changes, settings = import_ds_config(config, typed)
     config = validate(Config, nested(changes, values))
     return config.replace(deepspeed=config.deepspeed.with_file_settings(settings))
+
+
+def _unset_if_deleted(override: str) -> str:
+    """A deleted key takes its default, so one that can be unset is."""
+    key = override.removeprefix("~").partition("=")[0]
+    return f"{key}=null" if override.startswith("~") and key in _OPTIONAL_KEYS else override
+
+
+def _displaced(overrides: Sequence[str]) -> dict[str, None]:
+    """Of the keys that stand for each other, a typed one wins over a file's."""
+    given = {key for override in overrides if not override.endswith("=null") for key in _typed_keys(override)}
+    found: dict[str, None] = {}
+    for keys in (_BUDGETS, ("optim.warmup_steps", "optim.warmup_fraction")):
+        if len(typed := [key for key in keys if key in given]) > 1:
+            raise ConfigError(f"{typed[0]} and {typed[1]} stand for each other. Give one of them.")
+        found |= {key: None for key in keys[1:] if typed and key not in typed}
+    return found
 
 
 def _typed_keys(override: str) -> list[str]:
@@ -98,9 +123,10 @@ def _copy_for_hydra(folder: Path, copy: Path) -> None:
         target.write_text(_PREAMBLE.sub(lambda lines: "\n" * lines[0].count("\n"), text), encoding="utf-8")
 
 
-def _compose(overrides: Sequence[str], folder: Path | None) -> Any:
+def _compose(overrides: Sequence[str], folder: Path | None, own: dict[str, Any]) -> Any:
     arguments = search_path(folder)
     try:
+        ConfigStore.instance().store(name="primary_values", node=own, provider="meshwright")
         with hydra.initialize_config_module("meshwright.conf", version_base="1.3"):
             groups = {group: list(options) for group, options in _built_in_groups().items()}
             for path in folder.glob("*/*.yaml") if folder is not None else ():
@@ -108,7 +134,7 @@ def _compose(overrides: Sequence[str], folder: Path | None) -> Any:
                     raise ConfigError(f"{path} has the name of a built-in config, which would hide it. Rename it.")
                 groups[path.parent.name].append(path.stem)
             arguments += [_spelled_for_hydra(override, groups) for override in overrides]
-            values: Any = OmegaConf.to_container(hydra.compose("config", arguments), resolve=True)
+            values = _resolved(hydra.compose("config", arguments, return_hydra_config=True))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = error.__cause__ or error
         if "@experiment." in str(cause):
@@ -117,6 +143,19 @@ def _compose(overrides: Sequence[str], folder: Path | None) -> Any:
     if "experiment" in values:
         raise ConfigError(_NO_PACKAGE)
     return values
+
+
+def _resolved(composed: DictConfig) -> Any:
+    """`${hydra:...}` reads a global, which a sweep or the caller may be using."""
+    shared = HydraConfig.instance()
+    before = shared.cfg
+    shared.set_config(composed)
+    try:
+        return OmegaConf.to_container(
+            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]), resolve=True
+        )
+    finally:
+        shared.cfg = before
 
 
 @functools.cache
@@ -128,7 +167,8 @@ def _built_in_groups() -> dict[str, list[str]]:
 
 def load_comparison(overrides: Sequence[str], config_dir: str | Path | None = None) -> tuple[Config, dict[str, Config]]:
     """A comparison's config, and that of each of its strategies. A strategy is a line of further overrides."""
-    overrides = ["train.steps=10", *overrides]  # enough to show most faults, and quick
+    if not any(word.lstrip("+").partition("=")[0] in _BUDGETS for word in overrides):
+        overrides = ["train.steps=10", *overrides]  # enough to show most faults, and quick
     config = load_config(overrides, config_dir)
     if config.compare.strategies and config.compare.runs:
         raise ConfigError("compare.strategies and compare.runs are both set. Compare either strategies or two runs.")
@@ -212,3 +252,4 @@ def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]
 
 _TEXT_KEYS = {key for key, kind in _keys(Config) if kind is str or set(typing.get_args(kind)) == {str, type(None)}}
 _TEXT_KEYS |= {*_PATH_KEYS}
+_OPTIONAL_KEYS = {key for key, kind in _keys(Config) if type(None) in typing.get_args(kind)}

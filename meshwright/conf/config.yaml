@@ -8,3 +8,4 @@ defaults:
   - passes: default
   - cluster: local
   - experiment: null
+  - primary_values

@@ -17,6 +17,7 @@ from pydantic import (
 
 from meshwright.conf.section import Fraction, Section
 
+MOST_LAYERS = 4096
 Share = Annotated[float, Field(gt=0, le=1)]
 _SEARCHABLE = ("dp", "cp", "ep", "mp", "pp", "micro_batch_size", "schedule", "chunks", "stage_layers")
 
@@ -44,7 +45,7 @@ class ModelConfig(Section):
 
     model_config = ConfigDict(populate_by_name=True)
 
-    n_layer: PositiveInt = 4
+    n_layer: Annotated[int, Field(gt=0, le=MOST_LAYERS)] = 4
     n_head: PositiveInt = 4
     n_embd: PositiveInt = 128
     n_positions: PositiveInt = 256

@@ -46,12 +46,20 @@ class DataConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt = 200
-    global_batch_size: PositiveInt = 16
+    epochs: PositiveFloat | None = None  # either of these settles `steps`
+    tokens: PositiveInt | None = None
+    global_batch_size: Annotated[int, Field(gt=0, le=2**20)] = 16
     seed: NonNegativeInt = 0
     eval_every: NonNegativeInt = 0
 
     def evaluates(self, step: int) -> bool:
         return step == self.steps or (self.eval_every > 0 and step % self.eval_every == 0)
+
+
+class OptimGroup(Section):
+    pattern: str
+    lr_scale: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat | None = None
 
 
 class OptimConfig(Section):
@@ -60,17 +68,22 @@ class OptimConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
+    momentum: Fraction | None = None  # of sgd and muon
     weight_decay: NonNegativeFloat = 0.1
+    groups: tuple[OptimGroup, ...] = ()
+    skip_above: Annotated[float, Field(gt=1)] | None = None  # times the recent gradient norm
     grad_clip: NonNegativeFloat | None = 1.0
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 0
+    warmup_fraction: Annotated[float, Field(ge=0, le=1)] | None = None  # settles `warmup_steps`
     warmup_min_lr: NonNegativeFloat = 0.0
     warmup_type: Literal["linear", "deepspeed_linear", "deepspeed_log"] = "linear"
-    decay_steps: PositiveInt | None = None  # where the decay ends; by default, at train.steps
+    decay_steps: PositiveInt | None = None  # where the decay ends; by default, at train.steps. Under wsd, its length
 
 
 class LossConfig(Section):
     balance: NonNegativeFloat = 0.0
+    z: NonNegativeFloat = 0.0
 
 
 class FileSetting(NamedTuple):
@@ -109,6 +122,7 @@ class CheckpointConfig(Section):
     keep: NonNegativeInt = 2
     keep_best: bool = False
     resume: str | None = None
+    may_change: tuple[Literal["data", "batch_size"], ...] = ()
 
 
 class WandbConfig(Section):
@@ -116,12 +130,14 @@ class WandbConfig(Section):
     project: str = "meshwright"
     entity: str | None = None
     group: str | None = None
+    name: str | None = None
 
 
 class RunConfig(Section):
     dir: str | None = None
     baseline: str | None = None
     fetch_local: bool = False
+    log_every: PositiveInt | None = None
     peak_tflops: PositiveFloat | None = None
     timeout: PositiveFloat = 600.0
     max_restarts: NonNegativeInt = 0
@@ -179,6 +195,7 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     passes: dict[str, dict[str, Any]] = Field(default={})  # each pass checks its own options
     fetch: tuple[str, ...] = ()
+    callbacks: dict[str, dict[str, Any]] = Field(default={})  # each has a `_target_`, and its arguments
     engine: Literal["torch", "deepspeed"] = "torch"
     deepspeed: DeepSpeedConfig = DeepSpeedConfig()
     launcher: Literal["processes", "threads"] = "processes"

@@ -17,11 +17,12 @@ from meshwright.strategies.deadlock import prove_free_of_deadlock
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
 from meshwright.strategies.differentiate.fetch import fetch_parameters
 from meshwright.strategies.differentiate.joint import differentiate
+from meshwright.strategies.differentiate.matrices import share_out_matrices
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, placements, shape_of, value
 from meshwright.strategies.ir.mesh import EXPERTS, PIPELINE, Coordinate, Mesh
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source
-from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter, StageGraph
+from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter
 from meshwright.strategies.ir.verify import verify
 from meshwright.strategies.partition.programs import partition
 from meshwright.strategies.passes.amp import DTYPES, Amp
@@ -34,6 +35,8 @@ from meshwright.strategies.plan import Fetch, Plan, Stage
 from meshwright.strategies.schedule.order import simulate, with_transfers
 from meshwright.strategies.schedule.tasks import evaluation_graph, training_graph
 from meshwright.strategies.split.chunks import split_model
+
+_MOST_TASKS = 2**17  # micro-batches times stages
 
 
 def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits, checked: bool = True) -> Plan:
@@ -52,6 +55,11 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         check_runs_on_deepspeed(config, applied)
 
     micro_batches = config.train.global_batch_size // (mesh.dp * micro_batch_size)
+    if micro_batches * mesh.pp > _MOST_TASKS:
+        raise ConfigError(
+            f"A step has {micro_batches:,} micro-batches, and at most {_MOST_TASKS // mesh.pp:,} can be planned for "
+            f"parallel.pp={mesh.pp}. Lower train.global_batch_size, or raise parallel.micro_batch_size or parallel.dp."
+        )
     is_users = checked and config.model.target is not None  # the built-in model is known to pass
     model = capture(
         module,
@@ -62,7 +70,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         parts=micro_batches if is_users and micro_batches * mesh.pp > 1 else None,
         validates=is_users and bool(config.data.val_fraction or config.data.val_path),
     )
-    model.mesh = mesh
+    model.mesh, model.z = mesh, config.loss.z
     arrange_sequence(model, has_documents=config.data.packing == "documents")
     watch_mixtures(model, config.loss.balance, by_records=config.data.packing in ("documents", "none"))
     experts = route_to_experts(model) if mesh.ep > 1 else {}
@@ -97,8 +105,8 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         layers = {chunk.index: chunk.layers for chunk in chunks[stage :: mesh.pp]}
         variants = {}
         for at, joint in graphs.items():
-            _check_updatable(joint, config.optim.name, optimizer)
             fetch_parameters(joint, config.fetch)
+            share_out_matrices(joint, config.optim.name, optimizer)
             verify(joint)
             variants[at] = partition(joint, list(layers), defer_weights="weight" in tasks.lanes[stage])
         flops = sum(chunks[index].flops for index in layers)
@@ -172,22 +180,13 @@ def _chunks_per_stage(config: Config, layers: int) -> int:
 
 def _parameters(model: ModelGraph, chunks: Sequence[Chunk], optimizer: OptimizerTraits) -> dict[str, Parameter]:
     held = [set(chunk.nodes) for chunk in chunks]
-    parameters = {}
+    parameters, in_layers = {}, tuple(f"{path}." for path in model.layers)
     for name, node in model.inputs("parameter").items():
         stages = sorted({index % model.mesh.pp for index, nodes in enumerate(held) if node in nodes})
         shape, used_on, trainable = shape_of(node), tuple(stages or [0]), node.meta["trainable"]
-        parameters[name] = Parameter(
-            name, shape, value(node).dtype, placements(node), used_on, optimizer.group_of(name, shape), trainable
-        )
+        group = optimizer.group_of(name, shape, name.startswith(in_layers))
+        parameters[name] = Parameter(name, shape, value(node).dtype, placements(node), used_on, group, trainable)
     return parameters
-
-
-def _check_updatable(joint: StageGraph, name: str, optimizer: OptimizerTraits) -> None:
-    for bucket in () if optimizer.elementwise else joint.buckets:
-        if bucket.updated_here and (bucket.sharding or bucket.parameters[0].placements.shards()):
-            raise ConfigError(
-                f"optim.name={name} needs whole parameters. Set parallel.mp=1 and passes.sharding.stage=0."
-            )
 
 
 def _first_with_same_shapes(model: ModelGraph) -> list[Coordinate]:

@@ -30,6 +30,7 @@ __all__ = [
 aten = torch.ops.aten
 
 fused_adamw_ = torch._fused_adamw_
+fused_sgd_ = torch._fused_sgd_
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 cuda_flash_attention = aten._flash_attention_forward.default

@@ -1,7 +1,9 @@
 """The keys of a ds_config.json, by what becomes of them, and the check of a file's keys and values."""
 
 import copy
+import difflib
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,6 +16,7 @@ from meshwright.conf.section import Fraction
 AUTO = "auto"
 ZERO = "zero_optimization."
 _OWN_CHECKPOINTS = "checkpoints are Meshwright's own, whole and in float32"
+_COMMENT = re.compile(r"[_#$/]|comments?$")
 _Ratio = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -57,8 +60,8 @@ TUNING: dict[str, Any] = {
     **_under(ZERO, "contiguous_gradients reduce_scatter allgather_partitions overlap_comm round_robin_gradients", bool),
     **_under(ZERO, "use_multi_rank_bucket_allreduce log_trace_cache_warnings", bool),
     **_under(ZERO, "offload_optimizer.pin_memory offload_param.pin_memory", bool),
-    **_under(ZERO, "reduce_bucket_size sub_group_size", PositiveInt),
-    ZERO + "allgather_bucket_size": Annotated[int, Field(gt=0, multiple_of=2)],
+    **_under(ZERO, "reduce_bucket_size sub_group_size", NonNegativeInt),
+    ZERO + "allgather_bucket_size": Annotated[int, Field(ge=0, multiple_of=2)],
     **_under(ZERO + "stage3_", "prefetch_bucket_size param_persistence_threshold", NonNegativeInt),
     **_under(ZERO + "stage3_", "model_persistence_threshold max_live_parameters max_reuse_distance", NonNegativeInt),
 }
@@ -78,6 +81,8 @@ UNUSED: dict[str, str] = {
     "zero_force_ds_cpu_optimizer": "the optimizer is torch's fused AdamW, which needs no build",
     **_under("optimizer.", "legacy_fusion params.fused params.foreach", "the optimizer is torch's fused AdamW"),
     "dataloader_drop_last": "batches wrap round the data",
+    "compile": "the plan is compiled by its own passes",
+    "comms_config": "DeepSpeed reads comms_logger in its place",
     "aio": "nothing is offloaded to NVMe",
     **{
         f"{ZERO}offload_{what}.{name}": "it tunes offload to NVMe, or DeepSpeed's own CPU optimizer"
@@ -110,7 +115,7 @@ UNSUPPORTED: dict[str, Any] = {
         "", "amp autotuning compression_training curriculum_learning data_efficiency elasticity eigenvalue", False
     ),
     **_under("", "hybrid_engine progressive_layer_drop quantize_training sparse_attention weight_quantization", False),
-    **_under("", "nebula compile tensor_parallel expert_parallel graph_harvesting", False),
+    **_under("", "nebula tensor_parallel expert_parallel graph_harvesting", False),
     **_under("", "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads", False),
     **_under("", "bf16.bf16_optimizer_states optimizer.params.amsgrad optimizer.params.max_grad_norm", False),
     **_under(ZERO, "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients", False),
@@ -152,11 +157,13 @@ def tuning_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value != AUTO}
 
 
-def why_not_passed(key: str, offloaded: Collection[str], pipelined: bool) -> str | None:
+def why_not_passed(key: str, value: Any, offloaded: Collection[str], pipelined: bool) -> str | None:
     """Why a tuning key stays out of the generated ds_config. `offloaded` holds keys such as `offload_param`."""
     section = key.removeprefix(ZERO).rpartition(".")[0]
     if section.startswith("offload_") and section not in offloaded:
         return f"deepspeed.{section} is off"
+    if value == 0 and key.endswith(("reduce_bucket_size", "allgather_bucket_size", "sub_group_size")):
+        return "a size of 0 leaves the choice to the plan"
     if pipelined and key == "wall_clock_breakdown":
         return "DeepSpeed's timers fail in its pipeline engine"
     return None
@@ -177,6 +184,8 @@ def nested(settings: Mapping[str, Any], base: Mapping[str, Any] | None = None) -
 def _flattened(content: Mapping[str, Any], section: str) -> Iterator[tuple[str, Any]]:
     for name, value in content.items():
         key = f"{section}{name}"
+        if _COMMENT.match(name):
+            continue
         if key in _SECTIONS and isinstance(value, Mapping):
             yield from _flattened(value, f"{key}.")
         elif value is not None or key not in _KNOWN | _SECTIONS:
@@ -187,6 +196,8 @@ def _checked(key: str, value: Any, prefix: str) -> Any:
     given = f"{prefix}{key}={json.dumps(value)}"
     if key in _SECTIONS:
         raise ConfigError(f"{given} is not valid. It must be a section, in braces.")
+    if key not in _KNOWN and not prefix and _is_foreign(key):
+        return value
     if key not in _KNOWN:
         raise ConfigError(f"{prefix}{key} is not a DeepSpeed key that Meshwright knows. {_nearest(key)}")
     if key in UNSUPPORTED and not _is_off(key, value):
@@ -202,6 +213,12 @@ def _checked(key: str, value: Any, prefix: str) -> Any:
         return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     except Invalid as error:
         raise ConfigError(f"{given} is not valid. {error.errors()[0]['msg']}.") from None
+
+
+def _is_foreign(key: str) -> bool:
+    """DeepSpeed ignores a key that it does not know at the top. One that looks misspelled or misplaced is refused."""
+    names = {known.rpartition(".")[2] for known in _KNOWN | _SECTIONS}
+    return "." not in key and not difflib.get_close_matches(key, names, cutoff=0.75)
 
 
 def _is_off(key: str, value: Any) -> bool:

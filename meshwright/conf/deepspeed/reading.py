@@ -287,12 +287,14 @@ def _map_rest(mapping: _Mapping) -> None:
             mapping.note(key, "it tunes only engine=deepspeed", honoured=False)
         elif key in TUNING and mapping.is_typed(f"deepspeed.options.{key}"):
             mapping.note(key, f"the command line's deepspeed.options.{key} wins", honoured=False)
-        elif key in TUNING and (reason := why_not_passed(key, offloaded, config.parallel.pp > 1)):
+        elif key in TUNING and (reason := why_not_passed(key, value, offloaded, config.parallel.pp > 1)):
             mapping.note(key, reason, honoured=not value)
         elif key in TUNING:
             mapping.changes[f"deepspeed.options.{key}"] = value
             mapping.note(key, "passed to DeepSpeed")
         elif key in UNSUPPORTED or (key in MAPPED and not value):
             mapping.note(key, "off")
+        elif key in MAPPED:
+            mapping.note(key, "it has no effect with the other settings", honoured=False)
         else:
-            mapping.note(key, "it has no effect with the other settings")
+            mapping.note(key, "it is no key of DeepSpeed's that Meshwright knows", honoured=False)

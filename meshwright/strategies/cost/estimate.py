@@ -43,6 +43,7 @@ class Profile(NamedTuple):
     boundary: float  # the bytes that one micro-batch sends on
     tied: float  # the bytes of weights that both ends hold
     state_tensors: int  # the optimizer's, for each parameter
+    mixed: bool = False  # the copies of the weights are in 16 bits
 
 
 class Estimate(NamedTuple):
@@ -78,7 +79,8 @@ def profile_of(costs: PlanCosts, machine: Machine, layers: int) -> Profile:
         ends[1] = np.array(rows[1]) / (layers - 2)
         ends[::2, :-1] = np.maximum(ends[::2, :-1] - ends[1, :-1], 0)
     tied = sum(each.largest_shard * each.dtype.itemsize for each in plan.parameters.values() if len(each.stages) > 1)
-    return Profile(ends, transfer_sizes(plan, 0).get(("activation", 1), 0), tied, len(plan.optimizer_state))
+    boundary = transfer_sizes(plan, 0).get(("activation", 1), 0)
+    return Profile(ends, boundary, tied, len(plan.optimizer_state), plan.low_precision is not None)
 
 
 def balanced_cuts(profile: Profile, layers: int, chunks: int) -> tuple[int, ...]:
@@ -132,6 +134,7 @@ class ScaledCosts:
 
         reduce, scatter = seconds("all_reduce", self.trained), seconds("reduce_scatter", self.trained)
         gather = seconds("all_gather", self.weights if sharding == 3 else self.trained)
+        gather = gather / (1 + self.profile.mixed)
         once = (reduce, scatter + gather, gather, 0 * gather)[sharding]
         each = (0 * gather, 0 * gather, scatter, scatter + 2 * gather)[sharding]
         if self.overlapped and machine.overlaps:
@@ -154,6 +157,8 @@ class ScaledCosts:
             activations += put_off - np.minimum(part.saved, part.deferred)
         sizes = {1: self.profile.state_tensors * self.trained, 2: self.trained, 3: self.weights}
         state = sum(size * (self.share if sharding >= stage else 1) for stage, size in sizes.items())
+        if self.profile.mixed and sharding in (1, 2):  # the float32 originals of the copies are split too
+            state -= np.minimum(2 * part.copies, self.trained) * (1 - self.share)
         largest = Part(*((self.holds > 0)[:, :, None] * self.profile.parts).max(1).T)
         scratch = largest.scratch + largest.weights * (0, 0, 0.5, 1)[sharding] * (1 + self.overlapped)
         transfers = 3 * self.profile.boundary * (choice.pp > 1)

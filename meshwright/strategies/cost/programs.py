@@ -144,6 +144,10 @@ class _Walk:
             return [result, inputs[0]], 0
         if target is ops.own_shard:
             return _Held(Strided.of(value(node)), inputs[0].storage), 0
+        if target in (ops.directions, ops.map_matrices):
+            result, flops = _fresh(value(node)), arguments(node)[1] if target is ops.map_matrices else 0
+            steps.append(Run((Work("product", flops), Work("stream", bytes=4 * result.layout.bytes)), False))
+            return result, 2 * result.layout.bytes
         if target in ops.STATE_OPS:
             is_update = target is ops.update
             size = sum(self.values[x].layout.bytes for x in arguments(node)[is_update] if x is not None)

@@ -37,6 +37,8 @@ def check_runs_on_deepspeed(config: Config, passes: Sequence[PassBase]) -> None:
         fault = "passes.sharding.group. Leave it unset"
     elif config.data.packing == "documents":
         fault = "data.packing=documents. Set data.packing=none"
+    elif config.optim.skip_above:
+        fault = "optim.skip_above. Leave it unset"
     elif config.optim.name != "adamw":
         fault = f"optim.name={config.optim.name}. Set optim.name=adamw"
     else:
@@ -120,7 +122,7 @@ def _ds_config(config: Config, stage: int, elements: int, uneven: bool) -> Mappi
     if offload.offload_param:
         settings["zero_optimization.offload_param.device"] = "cpu"
     for key, option in tuning_options(offload.options).items():
-        if not (reason := why_not_passed(key, offload.offloaded, config.parallel.pp > 1)):
+        if not (reason := why_not_passed(key, option, offload.offloaded, config.parallel.pp > 1)):
             settings[key] = option
         elif option:
             raise ConfigError(f"deepspeed.options.{key} cannot be used, as {reason}. Remove it.")

@@ -8,8 +8,7 @@ from torch import Tensor, fx
 
 from meshwright.strategies.differentiate.autograd import call_with_autograd
 from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Terms, pair_terms
-from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, arguments, operands, placements, value
+from meshwright.strategies.ir.graph import Role, arguments, value
 from meshwright.strategies.ir.stage_graph import Gpu
 from meshwright.strategies.kernels import attention, blocked_attention, shards, varlen_attention
 
@@ -95,19 +94,15 @@ def lower_attention(builder: LocalBuilder, node: fx.Node) -> Lowered:
     saved = builder.unpack(builder.call(kernels[0], qkv, *rest))
 
     def pull_back(seed: fx.Node) -> Terms:
-        again = [_gathered_again(builder, x, key_order) if index in (1, 2) else None for index, x in enumerate(inputs)]
-        tensors = [new or old for new, old in zip(again, qkv, strict=True)]
+        tensors = list(qkv)
+        for index in (index for index in (1, 2) if builder.local[inputs[index]] in builder.again):
+            whole = builder.for_backward(inputs[index])  # under cp, a rank keeps only its own keys and values
+            tensors[index] = (
+                builder.call(shards.pick_positions, whole, builder.local[key_order]) if key_order else whole
+            )
         return terms(builder.unpack(builder.call(kernels[1], seed, tensors, saved, *rest)))
 
     return saved[0], pull_back
-
-
-def _gathered_again(builder: LocalBuilder, x: fx.Node, key_order: fx.Node | None) -> fx.Node | None:
-    """Under cp, a rank keeps only its own keys and values for backward."""
-    if x.target is not ops.reshard or placements(own := operands(x)[0]).cp == placements(x).cp:
-        return None
-    whole = builder.reshard(builder.local[own], placements(own), placements(x))
-    return builder.call(shards.pick_positions, whole, builder.local[key_order]) if key_order else whole
 
 
 def _segments(builder: LocalBuilder, spans: fx.Node, k: Tensor) -> list[fx.Node]:

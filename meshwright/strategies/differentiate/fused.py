@@ -52,4 +52,7 @@ def lower_gated(builder: LocalBuilder, node: fx.Node) -> Lowered:
         both, sizes = builder.call(backward, seed, *args), [value(seed).shape[-1]] * 2
         return pair_terms(operands(node), builder.unpack(builder.call(aten.split_with_sizes.default, both, sizes, -1)))
 
-    return builder.call(forward, *args), pullback
+    result = builder.call(forward, *args)
+    if builder.saves_little:
+        builder.again[result] = lambda: builder.call(forward, *args)
+    return result, pullback

@@ -30,9 +30,10 @@ def lower_linear(builder: LocalBuilder, node: fx.Node) -> Lowered:
     local_x, local_weight, local_bias = (builder.local.get(operand) for operand in (x, weight, bias))
 
     def pullback(seed: fx.Node) -> Terms:
+        given = builder.for_backward(x)  # first, so that a gather can run beside the next product
         if builder.needs_gradient(x):
             yield x, builder.call(aten.matmul.default, seed, local_weight)
-        yield from deferred_terms(builder, seed, builder.local[x], weight, bias)
+        yield from deferred_terms(builder, seed, given, weight, bias)
 
     return builder.call(aten.linear.default, local_x, local_weight, local_bias), pullback
 
@@ -55,10 +56,10 @@ def lower_joined_linear(builder: LocalBuilder, node: fx.Node) -> Lowered:
 
     def pullback(given: Sequence[fx.Node | None]) -> Terms:
         seeds = [seed or builder.call(aten.zeros_like.default, y) for seed, y in zip(given, results, strict=True)]
-        seed = builder.call(aten.cat.default, seeds, -1)
+        inputs, seed = builder.for_backward(x), builder.call(aten.cat.default, seeds, -1)
         if builder.needs_gradient(x):
             yield x, builder.call(aten.matmul.default, seed, weight)
-        for first, whole in deferred_terms(builder, seed, builder.local[x], weights[0], biases[0] if biases else None):
+        for first, whole in deferred_terms(builder, seed, inputs, weights[0], biases[0] if biases else None):
             with builder.at(site(whole)):
                 terms = builder.unpack(builder.call(aten.split_with_sizes.default, whole, sizes))
             yield from zip(weights if first is weights[0] else biases, terms, strict=True)

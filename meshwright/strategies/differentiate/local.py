@@ -34,10 +34,12 @@ class LocalBuilder(Builder):
     def __init__(self, stage: StageGraph, model: ModelGraph) -> None:
         super().__init__(stage.graph)
         self.stage, self.length = stage, value(model.inputs("batch")["tokens"]).shape[1]
-        self.sources, self.trained = model.sources(), model.trained()
+        self.sources, self.trained, self.z = model.sources(), model.trained(), model.z
         self.in_backward = backward_nodes(model.graph.nodes)
         self.local: dict[fx.Node, Any] = {}  # of the chunk at hand: placed node -> its local node, or a list of them
         self.sums: list[tuple[str, fx.Node, Placements]] = []  # each term of a summand or a count, under its name
+        self.saves_little = model.saves_little
+        self.again: dict[fx.Node, Callable[[], fx.Node]] = {}  # local node -> what makes it anew, in backward
         self._reads: dict[tuple[str, int], fx.Node] = {}
 
     def needs_gradient(self, node: fx.Node | None) -> bool:
@@ -97,6 +99,11 @@ class LocalBuilder(Builder):
             elif isinstance(target, Replicate) and partial:
                 x = self.collective(ops.all_reduce, x, axis)
         return x
+
+    def for_backward(self, x: fx.Node) -> fx.Node:
+        """The local value, made anew where that saves keeping it."""
+        local = self.local[x]
+        return self.again[local]() if local in self.again else local
 
     def dropout_mask(self, node: fx.Node, like: fx.Node, last_dim: int | None = None) -> tuple[fx.Node, fx.Node]:
         """The mask and the scale of a node's dropout, on a tensor like `like` but for an unsplit `last_dim`."""

@@ -8,7 +8,7 @@ from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Ter
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, placements, site, value
 from meshwright.strategies.ir.mesh import Shard
-from meshwright.strategies.ir.model_graph import CROSS_ENTROPY
+from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, Z_LOSS
 from meshwright.strategies.kernels import gradients, loss, shards
 from meshwright.strategies.torch_private import aten
 
@@ -36,7 +36,10 @@ def _logit_gradient(
         everyone = builder.call(aten.unsqueeze.default, own, 0)
     total, log_sum = builder.unpack(builder.call(loss.summed_loss, everyone, targets))
     builder.sums.append((CROSS_ENTROPY.name, total, placements(node)))
-    gradient = builder.call(loss.logit_gradient, terms, own, log_sum, ids, inside, targets, seed)
+    if builder.z:
+        builder.sums.append((Z_LOSS, builder.call(loss.summed_squares, log_sum, targets), placements(node)))
+    z = (builder.z,) if builder.z else ()
+    gradient = builder.call(loss.logit_gradient, terms, own, log_sum, ids, inside, targets, seed, *z)
     return builder.cast(gradient, value(logits).dtype)
 
 

@@ -1,5 +1,6 @@
 """How each op of the placed graph runs on one rank, forward and backward. Ops not listed here go to autograd."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from meshwright.strategies.differentiate.local import LocalBuilder, Lowered, Ter
 from meshwright.strategies.differentiate.objective import lower_cross_entropy, lower_linear_cross_entropy, lower_summand
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, op_name, operands, placements, substituted, value
-from meshwright.strategies.ir.mesh import Partial
+from meshwright.strategies.ir.mesh import Partial, Replicate
 from meshwright.strategies.ir.model_graph import Source
 from meshwright.strategies.kernels import activation, dropout, gradients, shards
 from meshwright.strategies.place.cuts import cut_of
@@ -66,7 +67,12 @@ def _local_call(builder: LocalBuilder, node: fx.Node) -> tuple[Any, tuple[Any, .
 
 def _reshard(builder: LocalBuilder, node: fx.Node) -> Lowered:
     (x,) = operands(node)
-    return builder.reshard(builder.local[x], placements(x), placements(node)), None
+    have, want = placements(x), placements(node)
+    result = builder.reshard(own := builder.local[x], have, want)
+    gathered = [axis for axis in have.shards() if want[axis] == Replicate()]
+    if builder.sources[x] is Source.ACTIVATION and ("cp" in gathered or (gathered and builder.saves_little)):
+        builder.again[result] = functools.cache(lambda: builder.reshard(own, have, want))
+    return result, None
 
 
 def _cast(builder: LocalBuilder, node: fx.Node) -> Lowered:

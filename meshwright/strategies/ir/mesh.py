@@ -101,9 +101,13 @@ class Mesh(ByAxis[int]):
         return "+".join(axis for axis in self.split_axes if splits_batch(axis)) or "dp"
 
     @property
+    def within_stage(self) -> str:
+        return "+".join(self.split_axes) or "dp"
+
+    @property
     def expert_group(self) -> str:
         """The ranks that hold the same experts."""
-        return f"{'+'.join(self.split_axes)}%{self.ep}"
+        return f"{self.within_stage}%{self.ep}"
 
     def members(self, group: str, rank: int) -> tuple[int, ...]:
         """The ranks that `rank` meets in a group: `WORLD`, an axis, part of one ("pp:0,3"), or several ("dp+mp").

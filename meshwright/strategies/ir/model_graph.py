@@ -33,6 +33,7 @@ class Summand(NamedTuple):
 
 
 CROSS_ENTROPY = Summand("loss", 1.0, "targets")
+Z_LOSS = "z_loss"
 
 
 def summand_of(node: fx.Node) -> Summand:
@@ -54,6 +55,8 @@ class ModelGraph:
     replicated_ops: dict[str, str] = dataclasses.field(
         default_factory=dict
     )  # module -> an op there that gathers its inputs
+    z: float = 0.0  # the weight of the targets' squared log-sum-exp, which the loss works out on the way
+    saves_little: bool = False  # backward gathers the products' inputs again, and redoes their gates
     notices: tuple[str, ...] = ()  # what the user should know of how the model is trained
     needs_targets: bool = False  # its forward gives all the logits only if it is passed `targets`
     sequence_order: Tensor | None = None  # the token of a sample that each entry of its sequence holds, if not its own
@@ -80,7 +83,8 @@ class ModelGraph:
     def objective(self) -> list[Summand]:
         """The named sums that a step logs and minimises. The cross entropy comes first."""
         others = self.graph.find_nodes(op="call_function", target=ops.add_to_objective)
-        return list(dict.fromkeys([CROSS_ENTROPY, *map(summand_of, others)]))
+        z = [Summand(Z_LOSS, self.z, CROSS_ENTROPY.divisor)] if self.z else []
+        return list(dict.fromkeys([CROSS_ENTROPY, *z, *map(summand_of, others)]))
 
     def expert_layers(self) -> dict[str, int]:
         """The name under which each mixture's choices are counted, and how many experts it has."""

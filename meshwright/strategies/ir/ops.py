@@ -236,15 +236,28 @@ def square_sum(gradients: Sequence[Tensor | None]) -> Tensor:
     return torch.empty((), dtype=torch.float64, device="meta")
 
 
+def directions(gradients: Sequence[Tensor | None], rate: float, norm: Tensor, loss_scale: Tensor | None) -> None:
+    """This rank's pieces of the matrices that the optimizer maps whole, in the order of the ranks that do."""
+
+
+def map_matrices(pieces: Tensor, flops: int) -> None:
+    """From the pieces of this rank's matrices, to those of the results that each rank holds."""
+
+
 def update(
-    weights: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: float, norm: Tensor, loss_scale: Tensor | None
+    weights: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
+    rate: float,
+    norm: Tensor,
+    loss_scale: Tensor | None,
+    mapped: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Clips and updates each bucket that has gradients, unless `norm` is not finite. Returns all the weights."""
     return tuple(weights)
 
 
 COLLECTIVES: frozenset[Any] = frozenset({all_reduce, all_gather, reduce_scatter, all_to_all})
-STATE_OPS = frozenset({learning_rate, own_shard, square_sum, update})
+STATE_OPS = frozenset({learning_rate, own_shard, square_sum, directions, map_matrices, update})
 EFFECTS: frozenset[Any] = frozenset({fetch, write, assign, update, add_to_objective, count_choices})
 GRADIENT_MARKS: frozenset[Any] = frozenset({incoming_gradient, outgoing_gradient, custom_backward})
 LOSSES = frozenset({cross_entropy, linear_cross_entropy, add_to_objective})

@@ -22,8 +22,13 @@ class OptimizerTraits(Protocol):
     state: Mapping[str, str]  # a name in checkpoints -> what to call it; each is shaped like its parameter
     elementwise: bool  # if not, its update needs whole parameters
 
-    def group_of(self, name: str, shape: Sequence[int]) -> int:
+    def group_of(self, name: str, shape: Sequence[int], in_layer: bool = False) -> int:
         """The parameters of a group have the same settings."""
+
+    def maps_matrices(self, group: int) -> bool:
+        """Whether each of its matrices must be whole on one rank, for one part of the update."""
+
+    def map_flops(self, shape: Sequence[int]) -> int: ...
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def _node_faults(node: fx.Node, seen: set[fx.Node]) -> Iterator[str]:
         yield "writes to its input, but graphs are functional"
     if node.target in _NEEDS_STRIDES:
         yield "depends on strides: use aten.reshape"
-    if node.op == "call_function" and node.target is not ops.read:
+    if node.op == "call_function" and node.target not in (ops.read, ops.directions, ops.map_matrices):
         try:
             actual = infer(node.target, node.args, node.kwargs)
         except (RuntimeError, TypeError, IndexError, ValueError) as error:

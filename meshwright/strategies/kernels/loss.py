@@ -37,27 +37,49 @@ def summed_loss(everyone: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(targets != IGNORED, log_sum - everyone[:, 1].sum(0), 0).sum(), log_sum
 
 
+def summed_squares(log_sum: Tensor, targets: Tensor) -> Tensor:
+    return torch.where(targets != IGNORED, log_sum.square(), 0).sum()
+
+
 def logit_gradient(
-    terms: Tensor, own: Tensor, log_sum: Tensor, ids: Tensor, inside: Tensor, targets: Tensor, seed: Tensor
+    terms: Tensor,
+    own: Tensor,
+    log_sum: Tensor,
+    ids: Tensor,
+    inside: Tensor,
+    targets: Tensor,
+    seed: Tensor,
+    z: float = 0,
 ) -> Tensor:
-    """The gradient of `seed` times the summed loss. Being elementwise, this form fuses with its neighbours."""
-    factor, at_target = _row_factors(terms.dtype, own, log_sum, inside, targets, seed)
+    """The gradient of `seed` times the summed loss and `z` times `summed_squares`.
+
+    Being elementwise, this form fuses with its neighbours.
+    """
+    factor, at_target = _row_factors(terms.dtype, own, log_sum, inside, targets, seed, z)
     is_target = torch.arange(terms.shape[-1], device=ids.device) == ids.unsqueeze(-1)
     return terms * factor + torch.where(is_target, at_target, 0)
 
 
 def logit_gradient_(
-    terms: Tensor, own: Tensor, log_sum: Tensor, ids: Tensor, inside: Tensor, targets: Tensor, seed: Tensor
+    terms: Tensor,
+    own: Tensor,
+    log_sum: Tensor,
+    ids: Tensor,
+    inside: Tensor,
+    targets: Tensor,
+    seed: Tensor,
+    z: float = 0,
 ) -> Tensor:
-    factor, at_target = _row_factors(terms.dtype, own, log_sum, inside, targets, seed)
+    factor, at_target = _row_factors(terms.dtype, own, log_sum, inside, targets, seed, z)
     return terms.mul_(factor).scatter_add_(-1, ids.unsqueeze(-1), at_target)
 
 
 def _row_factors(
-    dtype: torch.dtype, own: Tensor, log_sum: Tensor, inside: Tensor, targets: Tensor, seed: Tensor
+    dtype: torch.dtype, own: Tensor, log_sum: Tensor, inside: Tensor, targets: Tensor, seed: Tensor, z: float
 ) -> tuple[Tensor, Tensor]:
     weight = (targets != IGNORED) * seed
-    return ((own[2] - log_sum).exp() * weight).to(dtype).unsqueeze(-1), (-weight * inside).to(dtype).unsqueeze(-1)
+    of_softmax = weight * (1 + 2 * z * log_sum) if z else weight
+    return ((own[2] - log_sum).exp() * of_softmax).to(dtype).unsqueeze(-1), (-weight * inside).to(dtype).unsqueeze(-1)
 
 
 def current_loss_scale(history: Tensor, initial: float) -> Tensor:

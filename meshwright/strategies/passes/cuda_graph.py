@@ -26,6 +26,8 @@ class CudaGraph(PassBase):
             return f"it captures the work of a GPU, and this job runs on {context.device}. Disable it, or use a GPU."
         if context.mesh.ep > 1:
             return "under parallel.ep, the host must read how many tokens go to each rank. Disable it."
+        if context.config.optim.name == "muon" and context.mesh.size > context.mesh.pp:
+            return "the host must read how much of Muon's matrices goes to each rank. Disable it."
         if context.config.launcher == "threads" and context.mesh.size > 1:
             return "ranks on threads meet on the host, which a graph cannot capture. Use launcher=processes."
         return None

@@ -19,6 +19,9 @@ class NativeCrossEntropy(NativePass):
     name: ClassVar[str] = "native_cross_entropy"
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
+        if context.config.loss.z:
+            context.note("Left as it was: the kernel has no loss.z.")
+            return
         builder = Builder(target.graph)
         for node in target.graph.find_nodes(op="call_function", target=loss.logit_gradient):
             terms, _, log_sum, _, _, targets, seed = arguments(node)

@@ -12,7 +12,10 @@ from meshwright.strategies.place.propagate import propagate
 
 
 class SequenceParallel(PassBase):
-    """Partial sums are scattered along the sequence. Placing the graph again then adds the gathers."""
+    """Partial sums are scattered along the sequence. Placing the graph again then adds the gathers.
+
+    What was gathered is not kept for backward, as that would undo most of the saving.
+    """
 
     name: ClassVar[str] = "sequence_parallel"
     type: ClassVar[PassType] = PassType.PARALLEL
@@ -32,3 +35,5 @@ class SequenceParallel(PassBase):
             return Shard.balanced(1, placements(node).local_shape(value(node).shape, Coordinate())[1], target.mesh.mp)
 
         propagate(target, along_sequence)
+        recomputes = "recompute" in context.config.passes and context.config.passes["recompute"].get("enabled", True)
+        target.saves_little = target.mesh.mp > 1 and not recomputes

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import ClassVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import fx
 
 from meshwright.strategies.differentiate.update import only_node, parameter_nodes, regroup, set_update_operands
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import META, Builder, Role, arguments, operands, prune, reinfer, site, value
+from meshwright.strategies.ir.graph import META, Builder, Role, Site, arguments, operands, prune, reinfer, site, value
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
 from meshwright.strategies.torch_private import aten
@@ -22,7 +22,10 @@ _KEEP_VALUES = {ops.slot, aten.cat.default, aten.t.default, aten.transpose.int, 
 
 
 class Sharding(PassBase):
-    """Stage 1 splits the optimizer's state, stage 2 also the gradients, and stage 3 also the weights."""
+    """Stage 1 splits the optimizer's state, stage 2 also the gradients, and stage 3 also the weights.
+
+    Weights that are read only in 16 bits are split at every stage. Below 3, their copies are gathered once a step.
+    """
 
     name: ClassVar[str] = "sharding"
     type: ClassVar[PassType] = PassType.PARALLEL
@@ -43,8 +46,10 @@ class Sharding(PassBase):
     def apply(self, target: StageGraph, context: PassContext) -> None:
         if self.stage == 0 or all(bucket.ranks == 1 for bucket in target.buckets):
             return
-        if self.stage >= 2:
-            regroup(target, _cut_at_layers(target, by_precision=self.stage == 3))
+        views = parameter_nodes(target, ops.slot)
+        narrowed = {name for name, nodes in views.items() if all(map(_is_only_narrowed, nodes))}
+        if self.stage >= 2 or narrowed:
+            regroup(target, _cut(target, narrowed, at_layers=self.stage >= 2))
         builder, update = Builder(target.graph), only_node(target, ops.update)
         weights, gradients = map(list, arguments(update)[:2])
         whole = {}
@@ -55,15 +60,17 @@ class Sharding(PassBase):
             whole[index], target.buckets[index] = weights[index], split
             if is_summed:
                 gradients[index] = _scatter_gradients(builder, gradients[index], bucket.group, split)
-            if self.stage < 3:
+            if bucket.parameters[0].name in narrowed:
+                target.buckets[index] = dataclasses.replace(split, sharding=3)
+            elif self.stage < 3:
                 with builder.after(whole[index]):
                     weights[index] = builder.call(ops.own_shard, whole[index], split.ranks, split.group)
-        if self.stage == 3:
-            _gather_at_each_use(builder, {flat: target.buckets[index] for index, flat in whole.items()})
+        split_weights = {whole.pop(index): each for index, each in enumerate(target.buckets) if each.sharding == 3}
+        _gather_for_uses(builder, split_weights, once_a_step=self.stage < 3)
         set_update_operands(target, weights, gradients)
         prune(target.graph)
         reinfer(target.graph)
-        for index in reversed(whole if self.stage < 3 else {}):
+        for index in reversed(whole):
             with builder.after(update, module=f"bucket.{index}"):
                 updated = builder.call(operator.getitem, update, index)
                 builder.call(ops.assign, whole[index], _gathered(builder, updated, target.buckets[index]))
@@ -79,20 +86,21 @@ def _gathered(builder: Builder, shard: fx.Node, bucket: Bucket) -> fx.Node:
     return builder.collective(ops.all_gather, shard, bucket.group, bucket.ranks)
 
 
-def _cut_at_layers(stage: StageGraph, by_precision: bool) -> list[Bucket]:
-    """Parameters stay together only if the same layers use them. `by_precision` sets apart those read in 16 bits."""
-    terms, views, buckets = parameter_nodes(stage, ops.contribute), parameter_nodes(stage, ops.slot), []
+def _cut(stage: StageGraph, apart: Container[str], at_layers: bool) -> list[Bucket]:
+    """With `at_layers`, parameters stay together only if the same layers use them."""
+    terms, buckets = parameter_nodes(stage, ops.contribute), []
     for bucket in stage.buckets:
         parts: dict[object, list[Parameter]] = defaultdict(list)
         for parameter in bucket.parameters:
-            layers = frozenset(site(term).layer for term in terms.get(parameter.name, []))
-            parts[layers, by_precision and all(map(_is_only_narrowed, views.get(parameter.name, [])))].append(parameter)
+            layers = frozenset(site(term).layer for term in terms.get(parameter.name, []) if at_layers)
+            parts[layers, parameter.name in apart].append(parameter)
         buckets += [Bucket.pack(part, bucket.reductions, stage.mesh, stage.at) for part in parts.values()]
     return buckets
 
 
 def _is_only_narrowed(node: fx.Node) -> bool:
-    return all(_narrows(user) or (user.target in _KEEP_VALUES and _is_only_narrowed(user)) for user in node.users)
+    kept = (_narrows(user) or (user.target in _KEEP_VALUES and _is_only_narrowed(user)) for user in node.users)
+    return bool(node.users) and all(kept)
 
 
 def _narrows(node: fx.Node) -> bool:
@@ -139,7 +147,7 @@ def _scatter_gradients(builder: Builder, reduced: fx.Node, group: str, bucket: B
     return shard if wait is reduced else reduced
 
 
-def _gather_at_each_use(builder: Builder, buffers: Mapping[fx.Node, Bucket]) -> None:
+def _gather_for_uses(builder: Builder, buffers: Mapping[fx.Node, Bucket], once_a_step: bool) -> None:
     """Each layer of each task gathers its buckets, and redoes what had been derived from them once a step.
 
     Weights that are then cast to 16 bits are cast first, which gives the same bits for half the data.
@@ -173,5 +181,5 @@ def _gather_at_each_use(builder: Builder, buffers: Mapping[fx.Node, Bucket]) -> 
             derived.add(node)
         elif site(node).role.per_micro_batch:
             for source in inputs:
-                with builder.before(node):
+                with builder.before(node), builder.at(Site(role=Role.LR) if once_a_step else None):
                     node.replace_input_with(source, local(source))

@@ -24,7 +24,7 @@ _TOKEN_SOURCES = tuple(
         "bin_dtype",
     )
 )
-_BEFORE_THEY_WERE_KEYS = {"optim.name": "adamw", "loss.balance": 0.0, "data.packing": "stream"}
+_BEFORE_THEY_WERE_KEYS = {"optim.name": "adamw", "loss.balance": 0.0, "loss.z": 0.0, "data.packing": "stream"}
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -45,10 +45,23 @@ def model_faults(checkpoint: Checkpoint, config: Config) -> list[str]:
     return [text for key, text in changes.items() if key in (*_MODEL, *_ADAPTER) or key.startswith("model.args.")]
 
 
-def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) -> None:
+def takes_other_files(checkpoint: Checkpoint, config: Config) -> bool:
+    return "data" in config.checkpoint.may_change and bool(_changes(checkpoint, config).keys() & _TOKEN_SOURCES)
+
+
+def place_after(checkpoint: Checkpoint, config: Config, data: DataIdentity) -> tuple[int, int]:
+    """Other data is read from its start. Another batch size goes on with the next sample."""
+    (step, samples), batch = checkpoint.manifest.data.place, checkpoint.manifest.settings["train.global_batch_size"]
+    if _data_faults(checkpoint, config, data):
+        return checkpoint.step, 0
+    if batch != config.train.global_batch_size:
+        return checkpoint.step, samples + (checkpoint.step - step) * batch
+    return step, samples
+
+
+def _data_faults(checkpoint: Checkpoint, config: Config, data: DataIdentity) -> list[str]:
     changes, saved = _changes(checkpoint, config), checkpoint.manifest.data
-    fixed = ("optim.name", "train.seed", "train.global_batch_size", *_SAMPLES)
-    faults = model_faults(checkpoint, config) + [changes[key] for key in fixed if key in changes]
+    faults = [changes[key] for key in _SAMPLES if key in changes]
     if saved.digest != data.digest:
         causes = "; ".join(changes[key] for key in (*_TOKEN_SOURCES, "data.val_fraction") if key in changes)
         faults.append(
@@ -57,10 +70,24 @@ def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) 
         )
     elif saved.samples != data.samples and "data.val_fraction" in changes:
         faults.append(changes["data.val_fraction"])
-    if faults:
+    return faults
+
+
+def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) -> None:
+    changes, allowed = _changes(checkpoint, config), config.checkpoint.may_change
+    fixed = ["optim.name", "train.seed", *["optim.momentum"] * (config.optim.name == "sgd")]
+    fixed += ["data.tokenizer"] * ("data" in allowed and checkpoint.manifest.data.digest != data.digest)
+    faults = model_faults(checkpoint, config) + [changes[key] for key in fixed if key in changes]
+    on_request = {
+        "data": _data_faults(checkpoint, config, data),
+        "batch_size": [changes[key] for key in ["train.global_batch_size"] if key in changes],
+    }
+    needed = [kind for kind, found in on_request.items() if found]
+    advice = "" if faults else f"allow that with checkpoint.may_change=[{','.join(needed)}], "
+    if faults := faults + [fault for kind in needed if kind not in allowed for fault in on_request[kind]]:
         raise ConfigError(
             f"This run does not continue the checkpoint {checkpoint.path}: {'; '.join(faults)}. Repeat its settings, "
-            "or start a new run with it as model.pretrained."
+            f"{advice}or start a new run with it as model.pretrained."
         )
     if checkpoint.step > config.train.steps:
         raise ConfigError(
@@ -71,7 +98,18 @@ def check_agreement(checkpoint: Checkpoint, config: Config, data: DataIdentity) 
 
 def allowed_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Those that make the rest of the run differ from an unbroken one."""
-    watched = ("optim.", "loss.", "train.steps", "model.dropout", "model.attention_dropout", "model.lora.dropout")
+    watched: tuple[str, ...] = (
+        "optim.",
+        "loss.",
+        "train.steps",
+        "model.dropout",
+        "model.attention_dropout",
+        "model.lora.dropout",
+    )
+    watched += (
+        "train.global_batch_size",
+        *(_SAMPLES + _TOKEN_SOURCES if "data" in config.checkpoint.may_change else ()),
+    )
     return [text for key, text in _changes(checkpoint, config).items() if key.startswith(watched)]
 
 

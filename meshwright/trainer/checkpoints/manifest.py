@@ -4,7 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, PositiveInt
 
@@ -18,6 +18,8 @@ MANIFEST = "checkpoint.json"
 # Tensors are named by one of these prefixes and the model's own name for the parameter.
 WEIGHTS, OPTIMIZER_STATE = "model.", "optimizer.{}."
 UPDATES, LOSS_SCALE = "optimizer.updates", "optimizer.loss_scale_history"
+NORM_HISTORY = "optimizer.norm_history"
+Health = Literal["sound", "doubtful", "ruined"]
 
 
 class DamagedError(ConfigError):
@@ -36,6 +38,13 @@ class Checksum(NamedTuple):
             while block := file.read(1 << 22):
                 size, crc = size + len(block), zlib.crc32(block, crc)
         return cls(size, crc)
+
+
+def health_of(loss: float | None, sound_loss: float) -> Health:
+    """By a checkpoint's loss, against that of the last sound weights."""
+    if loss is None or loss <= 2 * sound_loss + 1:
+        return "sound"
+    return "doubtful" if loss <= 10 * (sound_loss + 1) else "ruined"
 
 
 class DataIdentity(BaseModel):
@@ -69,6 +78,8 @@ class Manifest(BaseModel):
     end_of_text: str | None
     base: Base | None = None
     val_loss: float | None = None
+    loss: float | None = None  # on its step's batch
+    health: Health = "sound"
     files: dict[Annotated[str, Field(pattern=r"^\.?\w[\w.]*$")], Checksum]
 
 

@@ -1,5 +1,6 @@
 """A run's folder of checkpoints. One appears by a rename, and leaves by one, so a `step-N` folder is always whole."""
 
+import contextlib
 import math
 import os
 import re
@@ -35,19 +36,30 @@ class CheckpointStore:
         return dict(sorted((int(match[1]), path) for match, path in named if match))
 
     def newest(self, notify: Notify) -> Checkpoint | None:
-        """The newest whole checkpoint. None only if there is no checkpoint at all."""
-        faults = []
+        """The newest that is whole, and not ruined if a sound one precedes it. None only if there is none at all."""
+        faults: list[object] = []
+        sound = self.last_sound()
         for path in reversed(self.folders().values()):
             try:
                 checkpoint = Checkpoint.open(path)
             except DamagedError as error:
                 faults.append(error)
                 continue
+            if checkpoint.manifest.health == "ruined" and sound is not None and sound.step < checkpoint.step:
+                faults.append(f"The run had diverged by {path}.")
+                continue
             for fault in faults:
                 notify(f"{fault} Falling back to step {checkpoint.step}.")
             return checkpoint
         if faults:
             raise ConfigError(f"{faults[0]} There is no whole one before it.")
+        return None
+
+    def last_sound(self) -> Checkpoint | None:
+        for path in reversed(self.folders().values()):
+            with contextlib.suppress(DamagedError):
+                if (checkpoint := Checkpoint.open(path, verify=False)).manifest.health == "sound":
+                    return checkpoint
         return None
 
     def new_staging(self) -> Path:
@@ -59,7 +71,7 @@ class CheckpointStore:
             shutil.rmtree(path, ignore_errors=True)
 
     def set_aside_after(self, step: int) -> None:
-        """Makes way for a run that fell back past damaged checkpoints."""
+        """Makes way for a run that fell back past damaged or unsound checkpoints."""
         for later, path in self.folders().items():
             if later > step:
                 path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
@@ -73,7 +85,7 @@ class CheckpointStore:
         keep: int,
         keep_best: bool = False,
     ) -> Path:
-        """Completes a checkpoint whose shards every rank has written. Only then are older ones dropped."""
+        """Completes a checkpoint whose shards every rank has written. Then older ones go, but for the last sound."""
         from meshwright.trainer.checkpoints.shards import merge_indexes
 
         staged, final = step_folder(staging, manifest.step), step_folder(self.path, manifest.step)
@@ -89,8 +101,9 @@ class CheckpointStore:
         if keep_best and manifest.val_loss is not None and manifest.val_loss < self.best_loss():
             (staging / _BEST).symlink_to(final.name)
             (staging / _BEST).replace(self.path / _BEST)
+        kept = [(self.path / _BEST).resolve(), (sound := self.last_sound()) and sound.path.resolve()]
         for old in list(self.folders().values())[:-keep]:
-            if old.resolve() != (self.path / _BEST).resolve():
+            if old.resolve() not in kept:
                 shutil.rmtree(old.rename(staging / f"old-{old.name}"), ignore_errors=True)
         return final
 

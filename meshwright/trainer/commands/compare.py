@@ -52,9 +52,9 @@ def compare(config: Config, strategies: Mapping[str, Config], console: Console) 
             print_engine_notices(console, job)
             if not strategies:
                 status.tracker.log_plan(job.plan.to_json())
-            with progress(console, label, config.train.steps) as show:
+            with progress(console, label, job.config.train.steps) as show:
                 verdict, actual = check_steps(label, job, TrainingLog(job, own, show).add)
-            with progress(console, "reference", config.train.steps) as show:
+            with progress(console, "reference", job.config.train.steps) as show:
                 verdict = judge.with_drift(verdict, actual, show)
             print_steps(console, verdict)
             if verdict.finding == "mismatch" and config.compare.locate:

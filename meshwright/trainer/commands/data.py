@@ -15,6 +15,7 @@ from meshwright.trainer.data.dataset import Dataset
 from meshwright.trainer.data.findings import data_notices
 from meshwright.trainer.data.packing import Documents
 from meshwright.trainer.data.tokenizers import HubTokenizer
+from meshwright.trainer.job.budget import with_steps
 from meshwright.trainer.job.model import described, open_model
 from meshwright.trainer.report.console import count, table
 
@@ -27,7 +28,8 @@ def show_data(config: Config, samples: int, console: Console) -> None:
     config = config.replace(model=described(config.model, None, console.print))
     corpus = load_corpus(config.data, config.model.source, console)
     config = open_model(config, corpus).config
-    data, train = Dataset.split(corpus, config.data, config.train), config.train
+    data = Dataset.split(corpus, config.data, config.train)
+    train = with_steps(config, data).train
     tokenizer = corpus.tokenizer.portable() if corpus.tokenizer else None
     console.print(Text.assemble("The loss counts only what is ", ("\u27e6marked\u27e7", "green"), "."))
     batches = map(data.training_batch, itertools.count(1))

@@ -19,6 +19,7 @@ from meshwright.trainer.report.predictions import print_beside_measured
 from meshwright.trainer.report.ranking import print_ranking
 from meshwright.trainer.report.status import reporting
 from meshwright.trainer.report.training_log import TrainingLog
+from meshwright.trainer.run.callbacks import Callbacks
 from meshwright.trainer.run.folder import read_metrics
 from meshwright.trainer.run.training import TrainingRun, follow, open_run
 from meshwright.trainer.runtime.events import Row
@@ -47,7 +48,9 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
     baseline = {}
     if config.run.baseline is not None:
         baseline = {row["step"]: row["loss"] for row in read_metrics("run.baseline", config.run.baseline)}
+    callbacks = Callbacks(config.callbacks)
     with open_run(config, console, torchrun) as run:
+        config, run.on_save = run.job.config, callbacks.hear_save
         if run.job.ranking is not None:
             print_ranking(console, run.job.ranking)
         print_heading(console, run.job)
@@ -57,21 +60,29 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
         with (
             stop_on_signals() as stop,
             reporting(run.job.config, folder, "train") as status,
-            progress(console, "training", config.train.steps, done_before) as show,
+            progress(console, "training", config.train.steps, done_before, config.run.log_every) as show,
             contextlib.closing(run.events(stop)) as events,
         ):
 
             def on_row(row: Row) -> None:
-                status.tracker.log(row)
+                if row["step"] % (config.run.log_every or 1) == 0 or "val_loss" in row:
+                    status.tracker.log(row)
                 show(row)
+                callbacks.hear_row(row)
 
+            callbacks.stop = stop
             status.tracker.log_plan(run.job.plan.to_json())
             log = TrainingLog(run.job, folder, on_row, baseline, machines)
             for event in events:
                 log.add(event)
-            status.state = "finished" if run.step >= config.train.steps else "interrupted"
-        if run.step < config.train.steps:
-            raise RunError(_stopped(run))
+            if callbacks.failure is not None:
+                raise RunError(f"{callbacks.failure} {_stopped(run, 'It')}")
+            is_cut = run.step < config.train.steps
+            status.state = "interrupted" if is_cut and not callbacks.stopped_by else "finished"
+        if is_cut and not callbacks.stopped_by:
+            raise RunError(_stopped(run, "A signal"))
+        if is_cut:
+            console.print(_stopped(run, str(callbacks.stopped_by)), soft_wrap=True)
         rows = folder.rows()
     trained = [row for row in rows if row["step"] > done_before]
     _print_summary(console, trained, time.monotonic() - started)
@@ -90,8 +101,8 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
     return TrainResult(folder.path, rows)
 
 
-def _stopped(run: TrainingRun) -> str:
-    stopped = f"A signal stopped the run after step {run.step} of {run.job.config.train.steps}"
+def _stopped(run: TrainingRun, cause: str) -> str:
+    stopped = f"{cause} stopped the run after step {run.step} of {run.job.config.train.steps}"
     if not run.job.config.checkpoint.keep:
         return f"{stopped}. With checkpoint.keep=0, nothing was saved."
     return (
@@ -109,6 +120,8 @@ def _print_summary(console: Console, rows: Sequence[Row], seconds: float) -> Non
     )
     validation = f"; validation loss {rows[-1]['val_loss']:.4f}" if "val_loss" in rows[-1] else ""
     console.print(f"Loss {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f}{validation}.")
+    if skipped := [int(row["step"]) for row in rows if row.get("skipped")]:
+        console.print(f"optim.skip_above skipped {count(len(skipped), 'step')}. The first was step {skipped[0]:,}.")
     if differences := [abs(row["loss_difference"]) for row in rows if "loss_difference" in row]:
         console.print(
             f"Largest difference from the baseline's loss: {max(differences):.1e} in {count(len(differences), 'step')}."

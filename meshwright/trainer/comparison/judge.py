@@ -1,6 +1,5 @@
 """Gives a plan its verdict, and runs the free-running reference that is drawn beside it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import Drift, Outcome, Tolerance, Verdict, compare_outcomes
 from meshwright.trainer.job.job import Job
-from meshwright.trainer.runtime.events import Emit, FinalWeights, Row, StepDone
+from meshwright.trainer.runtime.events import Emit, FinalWeights, Row, StepDone, is_skipped
 from meshwright.trainer.runtime.gather import whole_weights
 
 OnStep = Callable[[Row], None]
@@ -35,8 +34,8 @@ def run_plan(job: Job, on_event: Emit = lambda _: None) -> Outcome:
 
 
 def skipped_steps(outcome: Outcome) -> frozenset[int]:
-    """Where fp16 overflowed. The reference then skips the update too."""
-    return frozenset(int(row["step"]) for row in outcome.rows if not math.isfinite(row["grad_norm"]))
+    """Where fp16 overflowed, or the gradient spiked. The reference then skips the update too."""
+    return frozenset(int(row["step"]) for row in outcome.rows if is_skipped(row))
 
 
 class Judge:

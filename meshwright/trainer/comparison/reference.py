@@ -47,8 +47,8 @@ class Reference:
         self._trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         optimizer, groups = optimizer_for(job.config.optim), defaultdict[int, list[Tensor]](list)
         for name, weight in self._trainable.items():
-            groups[optimizer.group_of(name, weight.shape)].append(weight)
-        self._optimizers = [optimizer.eager(*group) for group in groups.items()]
+            groups[job.plan.parameters[name].group].append(weight)
+        self._optimizers = [(optimizer.eager(*each), optimizer.rate_scale(each[0])) for each in groups.items()]
 
     def step(self, step: int, skip_update: bool = False) -> Row:
         row = self.backward(step)
@@ -93,10 +93,16 @@ class Reference:
                 SeededDropout(key, place),
                 routing.watching(self.model) if config.loss.balance else contextlib.nullcontext(),
             ):
-                terms["loss"] += self._summed_loss(part) / counts["targets"]
+                logits = self._logits(part)
+            terms["loss"] += self._summed_loss(logits, part) / counts["targets"]
+            if config.loss.z:
+                counted = logits[part.targets.flatten() != IGNORED]
+                terms["z_loss"] += counted.double().logsumexp(-1).square().sum() / counts["targets"]
             if config.loss.balance:
                 terms["balance"] += routing.balance(len(part.tokens)) * (part.tokens.numel() / counts["tokens"])
-        objective = terms["loss"] + config.loss.balance * terms.get("balance", 0)
+        objective = (
+            terms["loss"] + config.loss.balance * terms.get("balance", 0) + config.loss.z * terms.get("z_loss", 0)
+        )
         (objective * self.loss_scale).backward()
         for weight in self._trainable.values():  # one that the model never uses still decays
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -113,8 +119,8 @@ class Reference:
     def update(self, row: Row) -> None:
         if clip := self.job.config.optim.grad_clip:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, torch.tensor(row["grad_norm"]))
-        for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = row["lr"]
+        for optimizer, scale in self._optimizers:
+            optimizer.param_groups[0]["lr"] = row["lr"] * scale
             optimizer.step()
 
     @torch.no_grad()
@@ -133,16 +139,19 @@ class Reference:
         self.model.eval()
         total, count = 0.0, 0
         for batch in self.job.data.validation_batches(self.job.config.train.global_batch_size):
-            total += sum(self._summed_loss(part).item() for _, part in _apart(batch))
+            total += sum(self._summed_loss(self._logits(part), part).item() for _, part in _apart(batch))
             count += batch.target_count
         return total / count if count else None
 
-    def _summed_loss(self, batch: Batch) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         given = {"targets": batch.targets.clamp(min=0).to(self.device)} if self.job.plan.needs_targets else {}
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
             output = self.model(batch.tokens.to(self.device), **given)
         logits = next(tensor for tensor in _tensors(output) if tensor.dim() > 1)  # a loss of the model's may come first
-        logs, targets = self._log_probabilities(logits.flatten(0, 1)), batch.targets.flatten().to(self.device)
+        return logits.flatten(0, 1)
+
+    def _summed_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        logs, targets = self._log_probabilities(logits), batch.targets.flatten().to(self.device)
         return F.nll_loss(logs, targets, ignore_index=IGNORED, reduction="none").double().sum()
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:

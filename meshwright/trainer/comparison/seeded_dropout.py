@@ -23,10 +23,13 @@ class Place(NamedTuple):
     samples: int
     seq_len: int
 
-    def within_batch(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Where the document's tensor starts in that of the whole batch, and the latter's shape."""
+    def within_batch(self, shape: Sequence[int], may_be_weights: bool = True) -> tuple[list[int], list[int]]:
+        """Where the document's tensor starts in that of the whole batch, and the latter's shape.
+
+        A tensor that happens to be as wide as it is long is told from attention's weights by its negative entries.
+        """
         across, along = (self.sample, self.samples), (self.start, self.seq_len)
-        if len(shape) == 4 and tuple(shape[2:]) == (self.length,) * 2:
+        if may_be_weights and len(shape) == 4 and tuple(shape[2:]) == (self.length,) * 2:
             dims = {0: across, 2: along, 3: along}
         elif len(shape) == 3 and tuple(shape[1:]) == (self.length,) * 2 and shape[0] > 1:  # heads and samples merged
             dims = {0: (self.sample * shape[0], self.samples * shape[0]), 1: along, 2: along}
@@ -65,12 +68,12 @@ class SeededDropout(TorchFunctionMode):
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if not (p and training):
             return input
-        result = input * 0 if p == 1 else input * self._mask(input.shape or (1,), p).view(input.shape) / (1 - p)
+        result = input * 0 if p == 1 else input * self._mask(input, p).view(input.shape) / (1 - p)
         return input.copy_(result) if inplace else result
 
-    def _mask(self, shape: tuple[int, ...], rate: float) -> Tensor:
-        self.sites += 1
-        starts, whole = self.place.within_batch(shape) if self.place else ([0] * len(shape), shape)
+    def _mask(self, x: Tensor, rate: float) -> Tensor:
+        shape, self.sites = x.shape or (1,), self.sites + 1
+        starts, whole = self.place.within_batch(shape, bool(x.min() >= 0)) if self.place else ([0] * len(shape), shape)
         return keep_mask(self.key, torch.ones_like(self.key), 0, starts, self.sites - 1, shape, whole, rate)
 
     def _attention(

@@ -54,7 +54,7 @@ class _StepChecker:
         self._job, self._gradients, self._updates = (
             job,
             GradientChecker(job),
-            UpdateChecker(job.config.optim, job.config.train.steps),
+            UpdateChecker(job.config.optim, job.config.train.steps, job.plan.parameters),
         )
         weights = self._gradients.initial_weights()
         zeros = {name: torch.zeros((), dtype=x.dtype).expand(x.shape) for name, x in weights.items()}

@@ -4,15 +4,17 @@ Taking the plan's gradients keeps their rounding out of it. Adam would magnify t
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from meshwright.conf.schema import OptimConfig
+from meshwright.strategies.ir.stage_graph import Parameter
 from meshwright.trainer.comparison.limits import Check, Limits, Quantity, norm
 from meshwright.trainer.optim.learning_rate import learning_rate
 from meshwright.trainer.optim.registry import optimizer_for
+from meshwright.trainer.runtime.events import is_skipped
 from meshwright.trainer.runtime.inspection import InspectedStep, TrainingState
 
 _LIMITS = Limits(margin=8, floor=1e-4, ceiling=5e-3)
@@ -23,26 +25,27 @@ _BLOCK = 2**18  # elements at a time, as they are taken to float64
 class UpdateChecker:
     """Takes a run's steps in order, as it counts the updates for itself."""
 
-    def __init__(self, optim: OptimConfig, steps: int) -> None:
+    def __init__(self, optim: OptimConfig, steps: int, parameters: Mapping[str, Parameter]) -> None:
+        self._parameters = parameters
         self._optimizer, self._steps, self._updates = optimizer_for(optim), steps, 0
         self._kinds = ("update", *self._optimizer.state.values())
 
     def check(self, before: TrainingState, step: InspectedStep) -> Iterator[Check]:
-        """A step whose gradient norm is not finite must change nothing."""
-        number, applied = int(step.row["step"]), math.isfinite(step.row["grad_norm"])
+        """A skipped step must change nothing."""
+        number, applied = int(step.row["step"]), not is_skipped(step.row)
         limit, total = self._optimizer.config.grad_clip, norm(step.gradients.values())
         clip = min(1.0, limit / (total + 1e-6)) if limit else 1.0
         for name, gradient in step.gradients.items():
+            group = self._parameters[name].group
+            is_mapped = self._optimizer.maps_matrices(group)
             squares = torch.zeros(3, len(self._kinds), dtype=torch.float64)
             tensors = (gradient, *before.of(name), *step.after.of(name))
             blocks = zip(*(tensor.reshape(-1).split(_BLOCK) for tensor in tensors), strict=True)
-            for block in blocks if self._optimizer.elementwise else [tensors]:
+            for block in blocks if self._optimizer.elementwise and not is_mapped else [tensors]:
                 start, actual = torch.stack(block[1:]).double().chunk(2)
                 exact = start.clone()
                 if applied:
-                    self._update_(
-                        exact, block[0].double() * clip, number, self._optimizer.group_of(name, gradient.shape)
-                    )
+                    self._update_(exact, block[0].double() * clip, number, group)
                 parts = (actual.sub_(exact), exact, start.sub_(exact))
                 squares += torch.stack(
                     [torch.linalg.vector_norm(part.view(len(part), -1), dim=1) for part in parts]
@@ -51,6 +54,8 @@ class UpdateChecker:
             for kind, (error, value, change) in zip(self._kinds, squares.sqrt().t().tolist(), strict=True):
                 # What storing this tensor costs, by rounding and by underflow. No correct optimizer could avoid it.
                 rounding = digits.eps / 4 * value + digits.tiny * math.sqrt(gradient.numel())
+                if is_mapped and kind == "update":
+                    rounding += digits.eps / 4 * self._optimizer.map_gain * change
                 size = change if kind == "update" else max(value, change)
                 yield _LIMITS.check(Quantity(kind, name), number, error, rounding, size, small=math.inf)
         self._updates += applied
@@ -62,5 +67,7 @@ class UpdateChecker:
         eager.state[weights] = dict(
             zip(self._optimizer.state, state, strict=True), step=torch.tensor(float(self._updates))
         )
-        eager.param_groups[0]["lr"] = learning_rate(self._optimizer.config, step, self._steps)
+        eager.param_groups[0]["lr"] = learning_rate(
+            self._optimizer.config, step, self._steps
+        ) * self._optimizer.rate_scale(group)
         eager.step()

@@ -27,6 +27,10 @@ class Batch(dict[str, Tensor]):
     def target_count(self) -> int:
         return int((self.targets != IGNORED).sum())
 
+    def cut(self, size: int) -> Iterator["Batch"]:
+        for first in range(0, len(self.tokens), size):
+            yield Batch({name: x[first : first + size] for name, x in self.items()})
+
     def counts(self) -> dict[str, int]:
         """What a summand of the objective can be divided by."""
         tokens = int(self["documents"].count_nonzero()) if "documents" in self else self.tokens.numel()

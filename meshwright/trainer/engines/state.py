@@ -11,7 +11,7 @@ from meshwright.models.family import ModelSource, initial_regions
 from meshwright.strategies.ir.mesh import Coordinate
 from meshwright.strategies.ir.stage_graph import Slot
 from meshwright.trainer.checkpoints.boxes import Box, slot_boxes
-from meshwright.trainer.checkpoints.manifest import LOSS_SCALE, UPDATES
+from meshwright.trainer.checkpoints.manifest import LOSS_SCALE, NORM_HISTORY, UPDATES
 from meshwright.trainer.transport.protocol import Transport
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class EngineState(ABC):
     in_base: frozenset[str] = frozenset()
     updates: Tensor  # how many there have been; a skipped step does not count
     loss_scale_history: Tensor | None
+    norm_history: Tensor | None = None
 
     @abstractmethod
     def holdings(self) -> Iterator[Holding]:
@@ -64,7 +65,7 @@ class EngineState(ABC):
         return self._owned(itertools.chain(self.consumed_gradients(row), self.holdings()))
 
     def restore(self, reader: "ShardReader", holdings: Iterable[Holding]) -> None:
-        boxes = [box for box in self._counters() if box.name != LOSS_SCALE or LOSS_SCALE in reader]
+        boxes = [box for box in self._counters() if box.name == UPDATES or box.name in reader]
         for prefix, slot, flat, held, _ in self._saved(holdings):
             boxes += slot_boxes(prefix, slot, self.at, flat, held, held)
         reader.fill(boxes)
@@ -79,5 +80,6 @@ class EngineState(ABC):
 
     def _counters(self) -> Iterator[Box]:
         yield Box.whole(UPDATES, self.updates.view(1))
-        if self.loss_scale_history is not None:
-            yield Box.whole(LOSS_SCALE, self.loss_scale_history)
+        for name, history in ((LOSS_SCALE, self.loss_scale_history), (NORM_HISTORY, self.norm_history)):
+            if history is not None:
+                yield Box.whole(name, history)

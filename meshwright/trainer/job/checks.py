@@ -1,8 +1,11 @@
 """Refuses settings that contradict each other or this machine, before any data or model is read."""
 
+import re
+
 import torch
 
 from meshwright.conf.errors import ConfigError
+from meshwright.conf.layout import MOST_LAYERS
 from meshwright.conf.schema import Config
 from meshwright.strategies.ir.mesh import AXES, PIPELINE, Mesh
 
@@ -12,7 +15,7 @@ MAX_LOCAL_RANKS = 64
 def checked(config: Config, to_launch: bool, local_ranks: int | None) -> Config:
     """`config` with its device settled."""
     _check_batch(config)
-    _check_profile(config)
+    _check_depth(config)
     _check_best(config)
     _check_devices(config)
     ranks = local_ranks or config.parallel.devices or Mesh.of(config.parallel).size
@@ -49,12 +52,10 @@ def _check_best(config: Config) -> None:
         raise ConfigError("checkpoint.keep_best=true needs validation data, and checkpoint.keep of 1 or more.")
 
 
-def _check_profile(config: Config) -> None:
-    if (steps := config.profile.steps) is not None and not steps[0] <= steps[1] <= config.train.steps:
-        raise ConfigError(
-            f"profile.steps={list(steps)} is not a range within train.steps={config.train.steps}. "
-            "Give the first and the last step to trace."
-        )
+def _check_depth(config: Config) -> None:
+    for key, depth in config.model.args.items():
+        if re.fullmatch(r"(n|num|\w+coder)_\w*layers?", key) and isinstance(depth, int) and depth > MOST_LAYERS:
+            raise ConfigError(f"model.args.{key}={depth} is more than the limit of {MOST_LAYERS:,} layers.")
 
 
 def check_machine(config: Config, ranks: int) -> None:

@@ -11,23 +11,26 @@ from typing import Any, Self
 from rich.console import Console
 from torch import nn
 
+from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.schema import Config
 from meshwright.models.family import ModelSource
 from meshwright.models.origin import Origin
 from meshwright.strategies.compiler import compile_model
 from meshwright.strategies.plan import Plan
-from meshwright.trainer.checkpoints.agreement import check_agreement
+from meshwright.trainer.checkpoints.agreement import check_agreement, place_after, takes_other_files
 from meshwright.trainer.checkpoints.attachments import saved_tokenizer
 from meshwright.trainer.checkpoints.manifest import Base, Checkpoint, DataIdentity
 from meshwright.trainer.data.batch import Batches, Unread
 from meshwright.trainer.data.corpus import load_corpus
-from meshwright.trainer.data.dataset import Dataset
+from meshwright.trainer.data.dataset import Dataset, Place
 from meshwright.trainer.data.findings import data_notices
 from meshwright.trainer.data.sources import is_by_records
 from meshwright.trainer.data.tokenizers import CharTokenizer, Tokenizer
 from meshwright.trainer.engines.protocol import EngineSetup
+from meshwright.trainer.job.budget import with_steps
 from meshwright.trainer.job.model import described, open_model, with_tuning, with_weights
 from meshwright.trainer.launch import launch
+from meshwright.trainer.optim.protocol import matches
 from meshwright.trainer.optim.registry import optimizer_for
 from meshwright.trainer.runtime.assignment import Assignment, StepHook
 from meshwright.trainer.runtime.events import Event
@@ -94,13 +97,17 @@ def draft(config: Config, console: Console | None = None, start: Checkpoint | No
     """Reads the data and opens the model. `console` shows the progress of tokenising."""
     notices: list[str] = []
     config = config.replace(model=described(config.model, start, notices.append))
-    reading = start.manifest.data.reading if start else None
+    reading = start.manifest.data.reading if start and not takes_other_files(start, config) else None
     corpus = load_corpus(config.data, config.model.source, console, resumed_tokenizer(config, start), reading)
     model = with_weights(open_model(config, corpus, start), start)
     config = model.config
     data = Dataset.split(corpus, config.data, config.train)
     tokens = sum(len(part.stream) for part in corpus.sources)
     identity = DataIdentity(digest=data.digest(), tokens=tokens, samples=data.samples, reading=corpus.reading)
+    if start is not None:
+        identity.place = place_after(start, config, identity)
+        data = replace(data, place=Place(*identity.place))
+    config = with_steps(config, data, start)
     if start is not None:
         check_agreement(start, config, identity)
     notices += (
@@ -124,14 +131,21 @@ def draft(config: Config, console: Console | None = None, start: Checkpoint | No
 def outline(config: Config, console: Console | None = None) -> Draft:
     """A draft that can be planned and not run. It reads no weights, and data only to learn a sample's shape."""
     config = config.replace(model=described(config.model, None, lambda _: None))
-    needs_data = not config.model.vocab_size or is_by_records(config.data)
-    model = with_tuning(
-        open_model(config, load_corpus(config.data, config.model.source, console) if needs_data else None), None
-    )
-    return Draft(model.config, model.source, Unread())
+    needs_data = not config.model.vocab_size or is_by_records(config.data) or config.train.epochs
+    corpus = load_corpus(config.data, config.model.source, console) if needs_data else None
+    model = with_tuning(open_model(config, corpus), None)
+    data = Dataset.split(corpus, model.config.data, config.train) if corpus and config.train.epochs else None
+    return Draft(with_steps(model.config, data), model.source, Unread())
 
 
 def compile_job(module: nn.Module, config: Config, checked: bool = True) -> Plan:
+    names = [name for name, weight in module.named_parameters() if weight.requires_grad]
+    for group in config.optim.groups if checked and names else ():
+        if not any(matches(group.pattern, name) for name in names):
+            raise ConfigError(
+                f"optim.groups has {group.pattern}, which matches no parameter that trains. "
+                f"{suggest(group.pattern, names)}"
+            )
     return compile_model(module, config, optimizer_for(config.optim), checked)
 
 

@@ -51,6 +51,7 @@ def open_model(config: Config, corpus: Corpus | None, start: Checkpoint | None =
     parts = (*corpus.sources, *corpus.held_out) if corpus else ()
     largest, source = max(((part.stream.largest_id, part.label) for part in parts), default=(0, ""))
     known = corpus.tokenizer.vocab_size if corpus and corpus.tokenizer else 0
+    known = known or (start and start.manifest.model.vocab_size) or 0  # ids alone do not tell it
     resized = corpus is not None and start is None and _has_added_tokens(config, corpus, largest)
     vocab_size = known if resized else model.vocab_size or max(largest + 1, known)
     config = config.replace(model=family.settle(model, vocab_size), rules=config.rules.settled(model))

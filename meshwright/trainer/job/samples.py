@@ -10,6 +10,7 @@ from meshwright.trainer.data.dataset import record_bounds
 from meshwright.trainer.data.sources import packing_of
 
 _SEQ_LEN, _MOST_FOR_RECORDS = 64, 2048  # by default
+_MOST_IN_A_STEP = 2**30  # tokens
 
 
 def with_sample_shape(config: Config, corpus: Corpus | None, start: Checkpoint | None, bounded: bool) -> Config:
@@ -28,5 +29,10 @@ def with_sample_shape(config: Config, corpus: Corpus | None, start: Checkpoint |
             f"data.seq_len={seq_len} is longer than model.n_positions={model.n_positions}. "
             f"Set data.seq_len to {model.n_positions} or less"
             f"{'' if model.pretrained or model.target else ', or raise model.n_positions'}."
+        )
+    if seq_len * config.train.global_batch_size > _MOST_IN_A_STEP:
+        raise ConfigError(
+            f"train.global_batch_size={config.train.global_batch_size} x data.seq_len={seq_len} is more than the limit "
+            f"of {_MOST_IN_A_STEP:,} tokens a step. The batch size counts samples."
         )
     return config.replace(data={"seq_len": seq_len, "packing": packing})

@@ -21,5 +21,7 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     elif step <= warmup:
         return optim.warmup_min_lr + (optim.lr - optim.warmup_min_lr) * step / warmup
     progress = min(1, decayed / max(1, (optim.decay_steps or steps) - warmup))
-    share = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[optim.schedule]
+    share = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}.get(optim.schedule, 1)
+    if optim.schedule == "wsd":
+        share = max(0, min(1, (steps + 1 - step) / (optim.decay_steps or max(1, steps // 10))))
     return optim.lr * share + optim.min_lr * (1 - share)

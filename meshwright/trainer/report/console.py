@@ -70,8 +70,13 @@ def print_heading(console: Console, job: Job) -> None:
 
 
 @contextlib.contextmanager
-def progress(console: Console, label: str, steps: int, done: int = 0) -> Iterator[Callable[[Row], None]]:
-    """Yields a function to call with each step's row. A log file gets an occasional line in place of the bar."""
+def progress(
+    console: Console, label: str, steps: int, done: int = 0, every: int | None = None
+) -> Iterator[Callable[[Row], None]]:
+    """Yields a function to call with each step's row. A log file gets an occasional line in place of the bar.
+
+    `every` so many steps, there is a line in any case.
+    """
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -89,6 +94,7 @@ def progress(console: Console, label: str, steps: int, done: int = 0) -> Iterato
             nonlocal logged
             bar.update(task, completed=row["step"], status=_status(row))
             due = not console.is_terminal and time.monotonic() - logged >= _LOG_INTERVAL_S
+            due = row["step"] % every == 0 if every else due
             if row["step"] < steps and (due or "val_loss" in row):
                 left = timedelta(
                     seconds=round((time.monotonic() - started) / max(row["step"] - done, 1) * (steps - row["step"]))

@@ -34,13 +34,14 @@ def print_engine(console: Console, job: Job) -> None:
 
 def print_engine_notices(console: Console, job: Job) -> None:
     """For a run: the engine unless it is the default, and all that was asked for and is not done."""
-    plan, reasons = job.plan, defaultdict(list)
+    plan, reasons = job.plan, defaultdict[str, list[str]](list)
     if plan.deepspeed is not None:
         console.print(f"{'engine':<8}", style="bold", end="")
         console.print(f"DeepSpeed, with ZeRO-{plan.deepspeed.zero_stage}")
     for each in plan.file_settings:
         if not each.honoured:
-            reasons[each.outcome].append(each.key)
+            inner = json.loads(each.value) if each.value.startswith("{") else ()
+            reasons[each.outcome] += [f"{each.key}.{name}" for name in inner] or [each.key]
     lines = _not_applied(job)
     if reasons:
         lines.append(f"Not honoured as written in {job.config.deepspeed.config} (`plan` lists every setting):")

@@ -91,7 +91,7 @@ class Tracker:
             entity=settings.entity,
             group=settings.group,
             dir=self._folder,
-            name=self._folder.name,
+            name=settings.name or self._folder.name,
             job_type=self._command,
             config=self._config.model_dump(mode="json"),
             allow_val_change=True,

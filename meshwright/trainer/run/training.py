@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from meshwright.conf.schema import Config
 from meshwright.trainer.checkpoints.agreement import allowed_changes, settings_of
 from meshwright.trainer.checkpoints.attachments import attach
 from meshwright.trainer.checkpoints.base import with_checksum
-from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest
+from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest, health_of
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.checkpoints.store import CheckpointStore, Notify, find_checkpoint
 from meshwright.trainer.launch.failures import RankError
@@ -36,6 +36,8 @@ class TrainingRun:
     torchrun: TorchrunRank | None
     step: int  # the last that is done
     saved: Path | None  # the checkpoint that a resume would start from
+    first_loss: float = math.inf  # of this attempt, so of the weights that it started from
+    on_save: Callable[[int, Path], None] = lambda step, path: None
 
     @property
     def store(self) -> CheckpointStore:
@@ -56,7 +58,14 @@ class TrainingRun:
                     raise
                 restarts += 1
                 self.notify(f"{error}\nRestart {restarts} of {allowed}.")
+            except RunError as error:
+                raise RunError(f"{error}{self.way_back()}") from error
             self.rewind(self.store.newest(self.notify) or self.job.start)
+
+    def way_back(self) -> str:
+        if (sound := self.store.last_sound() or self.job.start) is None:
+            return ""
+        return f" The last sound checkpoint is of step {sound.step}: go back with checkpoint.resume={sound.path}"
 
     def _attempt(self, stop: threading.Event) -> Iterator[Event]:
         job, torchrun = self.job, self.torchrun
@@ -65,9 +74,11 @@ class TrainingRun:
                 if isinstance(event, ShardsWritten):
                     self.folder.sync_metrics()
                     self.saved = self._commit(event)
+                    self.on_save(event.step, self.saved)
                     continue
                 if isinstance(event, StepDone):
                     self.step = int(event.row["step"])
+                    self.first_loss = self.first_loss if math.isfinite(self.first_loss) else event.row["loss"]
                 yield event
 
     def _commit(self, written: ShardsWritten) -> Path:
@@ -75,7 +86,13 @@ class TrainingRun:
         assert job.staging is not None and job.data_identity is not None
         val_loss = written.val_loss if math.isfinite(written.val_loss or 0) else None
         end_of_text = job.tokenizer.end_of_text if job.tokenizer else None
+        sound = self.store.last_sound() or job.start
+        sound_loss = sound and sound.manifest.data.digest == job.data_identity.digest and sound.manifest.loss
+        if (health := health_of(written.loss, sound_loss or self.first_loss)) != "sound":
+            self.notify(f"The checkpoint of step {written.step} has a loss of {written.loss:.4g}.{self.way_back()}")
         manifest = Manifest(
+            loss=written.loss if math.isfinite(written.loss or 0) else None,
+            health=health,
             step=written.step,
             base=job.base,
             val_loss=val_loss,
@@ -92,6 +109,7 @@ class TrainingRun:
     def rewind(self, start: Checkpoint | None) -> None:
         """Leaves the folder as it was at `start`, ready for another attempt."""
         self.step, self.saved = (start.step, start.path) if start else (0, None)
+        self.first_loss = math.inf
         self.store.clear_staging()
         self.store.set_aside_after(self.step)
         had_rows = self.folder.keep_rows_until(self.step)
@@ -156,6 +174,8 @@ def _continues(folder: RunFolder, resume: str | None) -> bool:
 
 def _named_start(resume: str, newest_in_folder: Checkpoint | None, notify: Notify) -> Checkpoint:
     start = find_checkpoint(f"checkpoint.resume={resume}", resume, (lambda _: None) if newest_in_folder else notify)
+    if newest_in_folder is not None and newest_in_folder.manifest.health != "sound":
+        newest_in_folder = CheckpointStore(newest_in_folder.path.parent).last_sound()
     if newest_in_folder is not None and newest_in_folder.step > start.step:
         raise ConfigError(
             f"checkpoint.resume={resume} is at step {start.step}, and going on in the same run.dir would overwrite "
@@ -184,10 +204,10 @@ def follow(config: Config, torchrun: TorchrunRank) -> RunFolder:
     start = Checkpoint.open(Path(decision["start"]), verify=False) if decision["start"] else None
     job = replace(prepare(config, start=start, local_ranks=torchrun.local_ranks), staging=Path(decision["staging"]))
     job = replace(job, best_loss=CheckpointStore.of_run(folder.path).best_loss())
-    if job.first_step <= config.train.steps:
+    if job.first_step <= job.config.train.steps:
         with stop_on_signals() as stop:
             for _ in torchrun.run(job.assignment(), stop):
                 pass
-        if stop.is_set():  # torchrun restarts a job only if it ends alike on every machine
+        if stop.is_set() and not config.callbacks:  # torchrun restarts a job only if it ends alike on every machine
             raise RunError(f"A signal stopped rank {torchrun.rank}.")
     return folder

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from meshwright.strategies.ir.mesh import WORLD
+from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.engines.protocol import Engine
 from meshwright.trainer.runtime.assignment import Assignment, LauncherLink
 from meshwright.trainer.runtime.events import ShardsWritten
@@ -19,7 +20,7 @@ class BetweenSteps:
         self._save: tuple[ShardsWritten, Future[None]] | None = None
         self._best_loss = work.best_loss
 
-    def save_or_stop(self, step: int, val_loss: float | None) -> bool:
+    def save_or_stop(self, step: int, batch: Batch, val_loss: float | None) -> bool:
         """Returns whether the run goes on."""
         saving, staging = self._work.checkpoint, self._work.staging
         assert staging is not None
@@ -32,7 +33,9 @@ class BetweenSteps:
             self._best_loss = val_loss
         if saving.keep and (last or is_best or (saving.every and step % saving.every == 0)):
             self.finish_save()
-            self._save = ShardsWritten(step, val_loss), self._start_save(staging, step)
+            plan = self._work.plan
+            loss = self._engine.evaluate(step, batch.cut(plan.micro_batch_size * plan.mesh.dp))
+            self._save = ShardsWritten(step, val_loss, loss), self._start_save(staging, step)
         if last:
             self.finish_save()
         return not last

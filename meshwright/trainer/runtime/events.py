@@ -1,5 +1,6 @@
 """What ranks tell the process that launched them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +9,10 @@ from torch import Tensor
 
 Row = dict[str, float]  # a line of metrics.jsonl
 Span = tuple[str, float, float]  # a name, and when it started and ended
+
+
+def is_skipped(row: Row) -> bool:
+    return bool(row.get("skipped")) or not math.isfinite(row["grad_norm"])
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class ShardsWritten:
 
     step: int
     val_loss: float | None = None
+    loss: float | None = None  # of the saved weights, on the step's own batch
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from meshwright.trainer.runtime.validation import validate
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Transport
 
+_MOST_LOST_IN_A_ROW = 10  # steps that are not finite, under optim.skip_above
+
 
 def run_rank(work: Assignment, transport: Transport, device: torch.device, link: LauncherLink) -> None:
     plan, train, steps, emit = work.plan, work.engine.train, work.steps, link.emit
@@ -36,6 +38,7 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
         training_batches = (
             read_ahead(work.data, steps) if device.type == "cuda" else map(work.data.training_batch, steps)
         )
+        lost_in_a_row = 0
         for step in steps:
             started = time.perf_counter()
             batch = next(training_batches)
@@ -45,11 +48,13 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
             row = {"step": step, **metrics, "tokens_per_s": batch.tokens.numel() / (time.perf_counter() - started)}
             may_overflow = "loss_scale" in row  # the scale is then halved, and the step skipped
             finite = math.isfinite(row["loss"] + (0 if may_overflow else row["grad_norm"]))
-            if not (finite or work.engine.inspected):
+            lost_in_a_row = 0 if finite else lost_in_a_row + 1
+            goes_on = finite or ("skipped" in row and lost_in_a_row < _MOST_LOST_IN_A_ROW and not work.engine.inspected)
+            if not (goes_on or work.engine.inspected):
                 if between is not None:
                     between.finish_save()
                 raise diverged(row)
-            if finite and train.evaluates(step):
+            if goes_on and train.evaluates(step):
                 row |= validate(executor, work.data, step).losses
             if work.after_step is not None:
                 work.after_step(transport, device)
@@ -62,7 +67,7 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
             if work.engine.inspected:
                 for part in state_parts(step, executor.state.inspected_share(row)):
                     emit(part)
-            if not finite or (between is not None and not between.save_or_stop(step, row.get("val_loss"))):
+            if not goes_on or (between is not None and not between.save_or_stop(step, batch, row.get("val_loss"))):
                 break
         if work.send_weights:
             emit(FinalWeights(transport.rank, executor.state.local_weights(transport)))

@@ -51,6 +51,7 @@ class DrivenAdamW:
             {
                 "params": members[kind] or [next(fillers)],
                 "weight_decay": optimizer.weight_decay(kind.group),
+                "rate_scale": optimizer.rate_scale(kind.group),
                 "kind": kind,
             }
             for kind in kinds
@@ -64,7 +65,7 @@ class DrivenAdamW:
 
     def set_rate(self, rate: float) -> None:
         for group in self.adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["rate_scale"]
 
     def _agree_on_copies(self, *_: Any) -> None:
         """A sum of three terms depends on their order, and so on where DeepSpeed's bucket had the gradient."""

@@ -122,7 +122,8 @@ class Executor:
             for key, value in values.items()
             if key.startswith(">fetch:")
         }
-        return {name: per_step[f">{name}"] for name in self._metrics if f">{name}" in per_step}, fetched
+        results = {name: per_step[f">{name}"] for name in self._metrics if f">{name}" in per_step}
+        return results | ({} if self.state.norm_history is None else {"skipped": self.state.step.skip}), fetched
 
     def _replay(
         self, order: Sequence[Task | Exchange], per_step: Values, inputs: Inputs

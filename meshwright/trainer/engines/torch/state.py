@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.strategies.differentiate.matrices import TRAFFIC
 from meshwright.strategies.differentiate.update import LOSS_SCALE_HISTORY
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.stage_graph import Bucket
@@ -14,7 +15,9 @@ from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
 from meshwright.trainer.engines.protocol import EngineSetup
 from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding, fill_initial
+from meshwright.trainer.engines.torch.matrices import MatrixExchange
 from meshwright.trainer.optim.protocol import Step
+from meshwright.trainer.optim.spikes import is_spike
 from meshwright.trainer.transport.protocol import Transport
 
 
@@ -28,6 +31,8 @@ class RankState(EngineState):
         groups = {group for bucket in self.buckets for group in (bucket.group, bucket.replicas) if group}
         self._indices = {"dp": self.at.dp, None: 0} | {group: plan.mesh.index_in(group, rank) for group in groups}
         self.buffers = {name: spec.empty(device).zero_() for name, spec in variant.buffers.items()}
+        self._matrices = MatrixExchange(plan, setup.optimizer, rank)
+        self.buffers |= dict(zip(TRAFFIC, self._matrices.traffic, strict=True))  # only the host reads these
         for name, buffer in self.buffers.items():
             kind, _, which = name.partition(":")
             if kind == "coordinate":
@@ -37,6 +42,8 @@ class RankState(EngineState):
         self.weights = [self.buffers[f"weights:{index}"] for index in range(len(self.buckets))]
         self.optimizer_state = {name: self._like_updated() for name in plan.optimizer_state}
         self.updates, self.loss_scale_history = torch.zeros((), device=device), self.buffers.get(LOSS_SCALE_HISTORY)
+        if setup.optimizer.config.skip_above:
+            self.norm_history = torch.zeros(2, dtype=torch.float64, device=device)
         # Each update copies its gradients here. The buffers last, so that a captured step fills them too.
         self._consumed = self._like_updated() if setup.inspected else []
         self._owned_buckets = [bucket.parameters[0].owned_at(self.at) and self._own(bucket) for bucket in self.buckets]
@@ -110,6 +117,13 @@ class RankState(EngineState):
                 norms += block_norms(flat if bucket.sharding else self.own_shard(flat, bucket.ranks, bucket.group))
         return torch.cat(norms).double().square().sum()
 
+    def directions(self, gradients: Sequence[Any], rate: float | Tensor, norm: Tensor, scale: Tensor | None) -> Tensor:
+        self._begin_update(gradients, rate, norm, scale)
+        return self._matrices.directions(gradients, self.optimizer_state, self.step)
+
+    def map_matrices(self, pieces: Tensor, flops: int) -> Tensor:
+        return self._matrices.map_matrices(pieces)
+
     def update(
         self,
         weights: Sequence[Tensor],
@@ -117,20 +131,31 @@ class RankState(EngineState):
         rate: float | Tensor,
         norm: Tensor,
         scale: Tensor | None,
+        mapped: Tensor | None = None,
     ) -> Sequence[Tensor]:
-        for copy, flat in zip(self._consumed, gradients, strict=False):
-            if flat is not None:
-                copy.copy_(flat)
-        optimizer, skip = self.setup.optimizer, (~norm.isfinite()).float()
-        divisor = ((norm + 1e-6) / clip).clamp(min=1) if (clip := optimizer.config.grad_clip) else torch.ones_like(norm)
-        self.updates += 1 - skip
-        step = Step(rate, self.updates, (divisor if scale is None else divisor * scale).float(), skip)
+        if mapped is None:
+            self._begin_update(gradients, rate, norm, scale)
+        else:
+            self._matrices.put_results(mapped, gradients)
+        optimizer = self.setup.optimizer
         for group, pieces in self._pieces.items():
             own_weights, own_gradients, *state = (
                 [ops.slot(flats[index], offset, shape) for index, offset, shape in pieces]
                 for flats in (weights, gradients, *self.optimizer_state.values())
             )
+            step = self.step._replace(rate=rate * optimizer.rate_scale(group))
             optimizer.update(
                 group, own_weights, own_gradients, dict(zip(self.optimizer_state, state, strict=True)), step
             )
         return weights
+
+    def _begin_update(self, gradients: Sequence[Any], rate: float | Tensor, norm: Tensor, scale: Tensor | None) -> None:
+        for copy, flat in zip(self._consumed, gradients, strict=False):
+            if flat is not None:
+                copy.copy_(flat)
+        optim, skip = self.setup.optimizer.config, ~norm.isfinite()
+        if optim.skip_above and self.norm_history is not None:
+            skip |= is_spike(self.norm_history, norm, optim.skip_above)
+        divisor = ((norm + 1e-6) / optim.grad_clip).clamp(min=1) if optim.grad_clip else torch.ones_like(norm)
+        self.updates += ~skip
+        self.step = Step(rate, self.updates, (divisor if scale is None else divisor * scale).float(), skip.float())
