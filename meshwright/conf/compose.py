@@ -49,11 +49,13 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
     values = nested(_displaced(overrides), values)
     config = validate(Config, values)
     tuning_options(config.deepspeed.options)
-    if config.deepspeed.config is None:
+    if config.deepspeed.config is not None:
+        changes, settings = import_ds_config(config, typed)
+        config = validate(Config, nested(changes, values))
+        config = config.replace(deepspeed=config.deepspeed.with_file_settings(settings))
+    if not config.has_pass("exact"):
         return config
-    changes, settings = import_ds_config(config, typed)
-    config = validate(Config, nested(changes, values))
-    return config.replace(deepspeed=config.deepspeed.with_file_settings(settings))
+    return config.with_typed_passes(frozenset(key.split(".")[1] for key in typed if key.startswith("passes.")))
 
 
 def _unset_if_deleted(override: str) -> str:

@@ -206,3 +206,17 @@ class Config(Section):
     profile: ProfileConfig = ProfileConfig()
     plan: PlanConfig = PlanConfig()
     compare: CompareConfig = CompareConfig()
+    _typed_passes: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def typed_passes(self) -> frozenset[str]:
+        """Those that the command line names, as against a preset."""
+        return self._typed_passes
+
+    def with_typed_passes(self, names: frozenset[str]) -> "Config":
+        twin = self.model_copy()
+        twin._typed_passes = names
+        return twin
+
+    def has_pass(self, name: str) -> bool:
+        return name in self.passes and bool(self.passes[name].get("enabled", True))

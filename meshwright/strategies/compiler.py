@@ -15,6 +15,7 @@ from meshwright.strategies.capture.tracing import TraceSetting
 from meshwright.strategies.cost.flops import training_ratio
 from meshwright.strategies.deadlock import prove_free_of_deadlock
 from meshwright.strategies.deepspeed.lower import check_runs_on_deepspeed, lower_onto_deepspeed
+from meshwright.strategies.differentiate.blocks import coarsened, count_gradients_back, differentiate_in_blocks
 from meshwright.strategies.differentiate.fetch import fetch_parameters
 from meshwright.strategies.differentiate.joint import differentiate
 from meshwright.strategies.differentiate.matrices import share_out_matrices
@@ -22,7 +23,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import arguments, placements, shape_of, value
 from meshwright.strategies.ir.mesh import EXPERTS, PIPELINE, Coordinate, Mesh
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source
-from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter
+from meshwright.strategies.ir.stage_graph import Gpu, OptimizerTraits, Parameter, StageGraph
 from meshwright.strategies.ir.verify import verify
 from meshwright.strategies.partition.programs import partition
 from meshwright.strategies.passes.amp import DTYPES, Amp
@@ -70,12 +71,13 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         parts=micro_batches if is_users and micro_batches * mesh.pp > 1 else None,
         validates=is_users and bool(config.data.val_fraction or config.data.val_path),
     )
-    model.mesh, model.z = mesh, config.loss.z
+    finest_mp = None if passes.exact is None else passes.exact.finest_mp(model, context)
+    model.mesh, model.z = mesh.on("mp", finest_mp or mesh.mp), config.loss.z
     arrange_sequence(model, has_documents=config.data.packing == "documents")
     watch_mixtures(model, config.loss.balance, by_records=config.data.packing in ("documents", "none"))
     experts = route_to_experts(model) if mesh.ep > 1 else {}
     repeat_shared_heads(model)
-    derived = derive_rules(model) if config.rules.mp == "auto" and mesh.mp > 1 else ()
+    derived = derive_rules(model) if config.rules.mp == "auto" and model.mesh.mp > 1 else ()
     place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp, experts)
     propagate(model)
     verify(model)
@@ -83,15 +85,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
 
     per_stage = _chunks_per_stage(config, len(model.layers))
     chunks = split_model(model, mesh.pp * per_stage, parallel.stage_layers, halves=not on_deepspeed)
-    parameters = _parameters(model, chunks, optimizer)
-    stand_ins, gpu = _first_with_same_shapes(model), _gpu(config)
-    joints = [
-        {
-            at: differentiate(model, chunks[stage :: mesh.pp], parameters, at.on(PIPELINE, stage), gpu)
-            for at in dict.fromkeys(stand_ins)
-        }
-        for stage in range(mesh.pp)
-    ]
+    parameters, stand_ins, joints = _joint_graphs(model, chunks, optimizer, config, is_exact=bool(finest_mp))
     passes.run(PassLevel.PROGRAM, [list(variants.values()) for variants in joints])
 
     tasks, evaluation = (
@@ -105,6 +99,8 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         layers = {chunk.index: chunk.layers for chunk in chunks[stage :: mesh.pp]}
         variants = {}
         for at, joint in graphs.items():
+            if finest_mp:
+                count_gradients_back(joint)
             fetch_parameters(joint, config.fetch)
             share_out_matrices(joint, config.optim.name, optimizer)
             verify(joint)
@@ -138,6 +134,7 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         low_precision=_low_precision(model),
         tf32=config.run.tf32 and config.device == "cuda",
         skipped_passes=passes.skipped,
+        exact_mp=finest_mp,
         training_ratio=training_ratio(model),
         needs_targets=model.needs_targets,
         sequence_order=model.sequence_order,
@@ -147,6 +144,27 @@ def compile_model(module: nn.Module, config: Config, optimizer: OptimizerTraits,
         file_settings=config.deepspeed.file_settings,
         deepspeed=lower_onto_deepspeed(model, chunks, stand_ins, config, applied) if on_deepspeed else None,
     )
+
+
+def _joint_graphs(
+    model: ModelGraph, chunks: Sequence[Chunk], optimizer: OptimizerTraits, config: Config, is_exact: bool
+) -> tuple[dict[str, Parameter], list[Coordinate], list[dict[Coordinate, StageGraph]]]:
+    """The parameters, the stand-in of each rank of a replica, and each stage's graph for each stand-in."""
+    mesh, gpu, samples = Mesh.of(config.parallel), _gpu(config), config.train.global_batch_size
+    parameters = placed = _parameters(model, chunks, optimizer)
+    stand_ins = of_model = _first_with_same_shapes(model)
+    if is_exact:
+        parameters, run = {name: coarsened(each, mesh.mp) for name, each in placed.items()}, model.mesh.mp // mesh.mp
+        runs = [of_model[first : first + run] for first in range(0, len(of_model), run)]
+        stand_ins = [mesh.replica()[runs.index(each)] for each in runs]
+
+    def joint(at: Coordinate) -> StageGraph:
+        if is_exact:
+            return differentiate_in_blocks(model, chunks[at.pp :: mesh.pp], placed, of_model, mesh, at, gpu, samples)
+        return differentiate(model, chunks[at.pp :: mesh.pp], placed, at, gpu)
+
+    joints = [{at: joint(at.on(PIPELINE, stage)) for at in dict.fromkeys(stand_ins)} for stage in range(mesh.pp)]
+    return parameters, stand_ins, joints
 
 
 def capture_setting(config: Config) -> TraceSetting:

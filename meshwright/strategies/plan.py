@@ -105,7 +105,8 @@ class Plan:
     fetches: Mapping[str, Fetch]
     low_precision: torch.dtype | None  # the 16-bit type that the model computes in, if any
     tf32: bool
-    skipped_passes: tuple[str, ...] = ()  # enabled, but they do not apply on this engine
+    skipped_passes: tuple[str, ...] = ()  # enabled, but they do not apply on this engine or in exact mode
+    exact_mp: int | None = None  # in exact mode, the finest layout's
     training_ratio: float = 3  # the model's arithmetic in a step, as a multiple of its forward's
     needs_targets: bool = False  # the model gives all its logits only if it is passed `targets`
     derived_rules: tuple[ShardRule, ...] = ()  # what rules=auto chose

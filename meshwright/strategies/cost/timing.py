@@ -46,9 +46,9 @@ def spread_on(machine: Machine, mesh: Mesh, stage: int) -> Spread:
 
 
 def program_seconds(program: ProgramCost, machine: Machine, spread: Spread) -> Seconds:
-    """Collectives queue on a stream of their own, where the machine has one."""
-    now = compute = wire_free = joint = late = late_end = 0.0
-    ends: dict[str, float] = {}
+    """Where the machine overlaps them, collectives queue for their wires: a node's own, or the network."""
+    now = compute = joint = late = late_end = 0.0
+    ends, wire_free = dict[str, float](), [0.0, 0.0]
     for step in program.steps:
         if isinstance(step, Run):
             seconds = 0 if step.last_only else sum(map(machine.compute_seconds, step.work))
@@ -60,7 +60,8 @@ def program_seconds(program: ProgramCost, machine: Machine, spread: Spread) -> S
             elif spans_stages(step.group):
                 joint += seconds
             elif machine.overlaps:
-                ends[step.name] = wire_free = max(now, wire_free) + seconds
+                wire = spread(step.group)[0] > 1
+                ends[step.name] = wire_free[wire] = max(now, wire_free[wire]) + seconds
             else:
                 now += seconds
         else:

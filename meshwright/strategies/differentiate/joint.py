@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -14,7 +14,17 @@ from meshwright.strategies.differentiate.routing import free_row_counts
 from meshwright.strategies.differentiate.rules import lower
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, operands, placements, prune, site, value
-from meshwright.strategies.ir.mesh import AXES, EXPERTS, Coordinate, Partial, Placements, Replicate, Shard, splits_batch
+from meshwright.strategies.ir.mesh import (
+    AXES,
+    EXPERTS,
+    Coordinate,
+    Mesh,
+    Partial,
+    Placements,
+    Replicate,
+    Shard,
+    splits_batch,
+)
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph, Source, summand_of
 from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
 from meshwright.strategies.ir.views import cancel_views
@@ -28,13 +38,39 @@ class Term(NamedTuple):
     placements: Placements
 
 
+class Walk(NamedTuple):
+    """A joint graph that lacks its update. `gradients` has each parameter's terms, and their placements."""
+
+    builder: LocalBuilder
+    gradients: dict[str, tuple[Placements, list[fx.Node]]]
+    loss_scale: fx.Node | None
+
+
 def differentiate(
     model: ModelGraph, chunks: Sequence[Chunk], parameters: dict[str, Parameter], at: Coordinate, gpu: Gpu | None
 ) -> StageGraph:
     """The joint graph of a stage's chunks, for the ranks whose shards are shaped like those at this coordinate."""
-    joint = StageGraph(fx.Graph(), model.mesh, at, "cuda" if gpu else "cpu", model.layers, gpu)
-    builder = LocalBuilder(joint, model)
+    walk = walk_chunks(model, chunks, parameters, at, gpu)
+    return finish(walk, [parameters[name] for name in walk.gradients], model)
+
+
+def new_builder(model: ModelGraph, mesh: Mesh, at: Coordinate, gpu: Gpu | None) -> LocalBuilder:
+    builder = LocalBuilder(StageGraph(fx.Graph(), mesh, at, "cuda" if gpu else "cpu", model.layers, gpu), model)
     builder.read_coordinates()
+    return builder
+
+
+def finish(walk: Walk, parameters: Sequence[Parameter], model: ModelGraph) -> StageGraph:
+    update.emit_update(walk.builder, parameters, walk.gradients, model, walk.loss_scale)
+    for tidy in (cancel_views, prune, free_row_counts):
+        tidy(walk.builder.graph)
+    return walk.builder.stage
+
+
+def walk_chunks(
+    model: ModelGraph, chunks: Sequence[Chunk], parameters: Mapping[str, Parameter], at: Coordinate, gpu: Gpu | None
+) -> Walk:
+    builder = new_builder(model, model.mesh, at, gpu)
     views = {
         name: update.view_parameter(builder, parameter)
         for name, parameter in parameters.items()
@@ -59,11 +95,7 @@ def differentiate(
             for axis in set(parameters[name].copy_axes()) & set(model.mesh.split_axes):
                 placed = placed.on(axis, Partial())
         gradients[name] = (placed, [_reshard_in_place(builder, term, placed) for term in terms[name]])
-    update.emit_update(builder, [parameters[name] for name in views], gradients, model, loss_scale)
-    cancel_views(joint.graph)
-    prune(joint.graph)
-    free_row_counts(joint.graph)
-    return joint
+    return Walk(builder, gradients, loss_scale)
 
 
 class _ChunkWalk:

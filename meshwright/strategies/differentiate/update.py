@@ -12,7 +12,7 @@ from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, argu
 from meshwright.strategies.ir.mesh import AXES, EXPERTS, WORLD, Mesh, Partial, Placements, splits_batch, stage_group
 from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, ModelGraph
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
-from meshwright.strategies.kernels import experts
+from meshwright.strategies.kernels import exact, experts
 from meshwright.strategies.kernels import loss as loss_kernels
 from meshwright.strategies.kernels.shards import keep_on_first
 from meshwright.strategies.torch_private import aten
@@ -62,11 +62,19 @@ def emit_update(
         builder.call(ops.write, rate, "lr")
     with builder.at(role=Role.OPTIMIZER):
         sums = [builder.call(aten.reshape.default, _own_sum(builder, each.name, 1), []) for each in objective]
-        squares = builder.call(ops.square_sum, [], val=SCALAR.empty())
-        totals = builder.call(aten.stack.default, [squares, *sums])
+        if levels := stage.square_levels:
+            parts = builder.unpack(builder.call(aten.unbind.int, builder.call(ops.square_sum, [], levels=levels)))
+        else:
+            parts = [builder.call(ops.square_sum, [])]
+        totals = builder.call(aten.stack.default, [*parts, *sums])
         if stage.mesh.size > 1:
             totals = builder.collective(ops.all_reduce, totals, WORLD)
         squares, *sums = builder.unpack(builder.call(aten.unbind.int, totals))
+        if levels:
+            squares = builder.call(
+                exact.squared_norm, builder.call(aten.narrow.default, totals, 0, 0, len(levels)), levels
+            )
+            sums = sums[len(levels) - 1 :]
         norm = builder.call(aten.sqrt.default, squares)
         if loss_scale is not None:
             norm = builder.call(aten.div.Tensor, norm, loss_scale)
@@ -142,7 +150,8 @@ def regroup(stage: StageGraph, buckets: Sequence[Bucket]) -> None:
         with builder.before(top), builder.at(Site()):
             flat = TensorSpec((bucket.size,), bucket.dtype).empty()
             weights.append(builder.call(ops.read, f"weights:{index}", val=flat))
-            buffer = builder.call(ops.read, f"gradients:{index}", val=flat)  # a frozen bucket's is pruned
+            sums = flat.double() if stage.square_levels else flat
+            buffer = builder.call(ops.read, f"gradients:{index}", val=sums)  # a frozen bucket's is pruned
         contributions = []
         for slot in bucket.slots:
             for view in views.get(slot.parameter.name, []):

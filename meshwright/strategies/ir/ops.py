@@ -231,9 +231,9 @@ def own_shard(flat: Tensor, ranks: int, group: str = "dp") -> Tensor:
     return flat.view(ranks, -1)[0]
 
 
-def square_sum(gradients: Sequence[Tensor | None]) -> Tensor:
+def square_sum(gradients: Sequence[Tensor | None], levels: Sequence[int] = ()) -> Tensor:
     """This rank's share of the squared gradient norm: summed over the world, every element counts once."""
-    return torch.empty((), dtype=torch.float64, device="meta")
+    return torch.empty((len(levels),) if levels else (), dtype=torch.float64, device="meta")
 
 
 def directions(gradients: Sequence[Tensor | None], rate: float, norm: Tensor, loss_scale: Tensor | None) -> None:

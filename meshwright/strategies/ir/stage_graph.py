@@ -164,6 +164,7 @@ class StageGraph:
     gpu: Gpu | None = None
     buckets: list[Bucket] = field(default_factory=list)
     incoming: dict[tuple[str, int], dict[str, TensorSpec]] = field(default_factory=dict)  # by (direction, chunk)
+    square_levels: tuple[int, ...] = ()  # in exact mode, where gradients are summed as whole numbers in float64
 
     @property
     def stage(self) -> int:

@@ -42,8 +42,8 @@ def keep_mask(
     for dim, index in enumerate(leading):
         rows = rows.unsqueeze(-1) * (global_shape[dim] * (count if dim == along else 1)) + index
     # The costly 64-bit hash runs once a row and once a column, and only a 32-bit one on every element.
-    salt = _mix(key + site)
-    bits = _mix(salt + rows).to(torch.int32).unsqueeze(-1) + _mix(~salt - columns).to(torch.int32)
+    salt = mix_bits(key + site)
+    bits = mix_bits(salt + rows).to(torch.int32).unsqueeze(-1) + mix_bits(~salt - columns).to(torch.int32)
     bits = bits * _ODD_32[0]
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * _ODD_32[1]
     return bits >= (training * int(rate * 2**32) + _INT32_MIN).to(torch.int32)
@@ -57,7 +57,7 @@ def apply_mask(x: Tensor, keep: Tensor, scale: Tensor) -> Tensor:
     return x * keep * scale
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix_bits(x: Tensor) -> Tensor:
     for multiplier in _ODD_64:
         x = (x ^ ((x >> 32) & 0xFFFFFFFF)) * multiplier
     return x ^ ((x >> 32) & 0xFFFFFFFF)

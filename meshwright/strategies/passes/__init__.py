@@ -4,6 +4,7 @@ from meshwright.strategies.passes import (  # noqa: F401
     amp,
     causal_attention,
     cuda_graph,
+    exact,
     fuse_all_reduce,
     fuse_elementwise_add_act,
     fuse_gated_mlp,

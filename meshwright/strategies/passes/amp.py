@@ -33,6 +33,7 @@ class Amp(PassBase):
 
     name: ClassVar[str] = "amp"
     type: ClassVar[PassType] = PassType.CALCULATION
+    keeps_bits: ClassVar[bool] = True
 
     dtype: Literal["bf16", "fp16"] = "bf16"
     residual: Literal["fp32", "16bit"] = "fp32"

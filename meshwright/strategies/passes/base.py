@@ -56,6 +56,7 @@ class PassBase(Section):
     level: ClassVar[PassLevel] = PassLevel.MODEL
     runs_after: ClassVar[tuple[str, ...]] = ()
     on_deepspeed: ClassVar[bool] = False  # a model pass may set it, if autograd can differentiate the ops that it adds
+    keeps_bits: ClassVar[bool] = False  # it changes no arithmetic by the layout, so exact mode may take it
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -20,6 +20,7 @@ class FuseAllReduce(PassBase):
 
     name: ClassVar[str] = "fuse_all_reduce"
     type: ClassVar[PassType] = PassType.COMMUNICATION
+    keeps_bits: ClassVar[bool] = True
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
 
     bucket_mib: PositiveFloat = 25.0

@@ -17,6 +17,7 @@ class FuseLinearCrossEntropy(PassBase):
 
     name: ClassVar[str] = "fuse_linear_cross_entropy"
     type: ClassVar[PassType] = PassType.FUSION
+    keeps_bits: ClassVar[bool] = True
 
     chunk_mib: PositiveFloat | None = None
 

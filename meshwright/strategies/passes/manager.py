@@ -16,6 +16,7 @@ from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.ir.verify import MalformedGraphError, verify
 from meshwright.strategies.passes.amp import Amp
 from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, PassType
+from meshwright.strategies.passes.exact import Exact
 from meshwright.strategies.passes.fuse_linear_cross_entropy import FuseLinearCrossEntropy
 from meshwright.strategies.passes.fuse_qkv import FuseQKV
 from meshwright.strategies.passes.recompute import Recompute
@@ -30,12 +31,19 @@ class _Switch(Section):
 
 
 class PassManager:
-    """Every pass that it is given is applied, or listed in `skipped` as not applying on the engine, or refused."""
+    """Every pass that it is given is applied, or listed in `skipped` as not applying, or refused."""
 
     def __init__(self, passes: Mapping[str, PassBase], context: PassContext) -> None:
         self.context = context
         on_deepspeed = context.config.engine == "deepspeed"
         self.skipped = tuple(name for name, each in passes.items() if on_deepspeed and not _applies_on_deepspeed(each))
+        self.exact = next((each for each in passes.values() if isinstance(each, Exact)), None)
+        if self.exact is not None:
+            if on_deepspeed:
+                raise ConfigError("engine=deepspeed cannot run passes.exact. Use engine=torch, which can.")
+            of_presets = [name for name in passes if name not in context.config.typed_passes and _is_ours(passes[name])]
+            self.skipped = tuple(name for name in of_presets if not passes[name].keeps_bits)
+            passes = Exact.implied() | dict(passes)
         passes = {name: each for name, each in passes.items() if name not in self.skipped}
         for name, each in passes.items():
             if reason := each.check_self(context):

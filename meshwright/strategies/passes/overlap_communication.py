@@ -34,6 +34,7 @@ class OverlapCommunication(PassBase):
 
     name: ClassVar[str] = "overlap_communication"
     type: ClassVar[PassType] = PassType.COMMUNICATION
+    keeps_bits: ClassVar[bool] = True
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
     runs_after: ClassVar[tuple[str, ...]] = ("fuse_all_reduce", "sharding")
 
@@ -79,7 +80,9 @@ def _sink(node: fx.Node) -> None:
     """Moves a node down to its first use, behind what only puts travelled rows in their places."""
     for user in list(node.users):
         is_view = user.target is aten.reshape.default and node.target is routing.rows_to_tokens
-        if (user.target is routing.rows_to_tokens or is_view) and all(
+        if user.target is shards.join_shards and all(site(each).role is Role.WEIGHT for each in user.users):
+            _sink(user)  # a product's input that was gathered again
+        elif (user.target is routing.rows_to_tokens or is_view) and all(
             _task(each) == _task(user) for each in user.users
         ):
             _sink(user)

@@ -22,6 +22,7 @@ class Recompute(PassBase):
 
     name: ClassVar[str] = "recompute"
     type: ClassVar[PassType] = PassType.CALCULATION
+    keeps_bits: ClassVar[bool] = True
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
 
     mode: Literal["full", "selective"] = "full"

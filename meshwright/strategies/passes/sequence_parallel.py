@@ -19,6 +19,7 @@ class SequenceParallel(PassBase):
 
     name: ClassVar[str] = "sequence_parallel"
     type: ClassVar[PassType] = PassType.PARALLEL
+    keeps_bits: ClassVar[bool] = True
 
     def check_self(self, context: PassContext) -> str | None:
         seq_len = context.config.data.seq_len
@@ -35,5 +36,4 @@ class SequenceParallel(PassBase):
             return Shard.balanced(1, placements(node).local_shape(value(node).shape, Coordinate())[1], target.mesh.mp)
 
         propagate(target, along_sequence)
-        recomputes = "recompute" in context.config.passes and context.config.passes["recompute"].get("enabled", True)
-        target.saves_little = target.mesh.mp > 1 and not recomputes
+        target.saves_little = target.mesh.mp > 1 and not context.config.has_pass("recompute")

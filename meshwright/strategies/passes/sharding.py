@@ -29,6 +29,7 @@ class Sharding(PassBase):
 
     name: ClassVar[str] = "sharding"
     type: ClassVar[PassType] = PassType.PARALLEL
+    keeps_bits: ClassVar[bool] = True
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
     runs_after: ClassVar[tuple[str, ...]] = ("fuse_all_reduce", "recompute")
 

@@ -18,6 +18,7 @@ class UpdateTiedOnce(PassBase):
 
     name: ClassVar[str] = "update_tied_once"
     type: ClassVar[PassType] = PassType.PARALLEL
+    keeps_bits: ClassVar[bool] = True
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
     runs_after: ClassVar[tuple[str, ...]] = ("fuse_all_reduce", "sharding")
 

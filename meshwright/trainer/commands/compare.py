@@ -55,9 +55,9 @@ def compare(config: Config, strategies: Mapping[str, Config], console: Console) 
             with progress(console, label, job.config.train.steps) as show:
                 verdict, actual = check_steps(label, job, TrainingLog(job, own, show).add)
             with progress(console, "reference", job.config.train.steps) as show:
-                verdict = judge.with_drift(verdict, actual, show)
+                verdict = judge.with_bits(judge.with_drift(verdict, actual, show), job)
             print_steps(console, verdict)
-            if verdict.finding == "mismatch" and config.compare.locate:
+            if verdict.finding == "mismatch" and job.config.compare.locate:
                 console.print("The runs differ. Looking for where they part (compare.locate=false skips this) ...\n")
                 verdict = dataclasses.replace(verdict, divergence=locate(job, verdict))
             verdicts.append(verdict)
@@ -87,7 +87,9 @@ def _compare_runs(folders: Sequence[str], console: Console) -> Verdict:
         console.print(f"The runs have {len(first)} and {len(second)} steps. The {len(steps)} in both are compared.")
     tolerance = _STORED_16_BIT if any(map(_used_amp, folders)) else Tolerance()
     expected, actual = (Outcome([rows[step] for step in steps]) for rows in (first, second))
-    verdict = compare_outcomes(folders[1], actual, expected, None, tolerance)
+    are_exact = all("digest" in row for row in (*expected.rows, *actual.rows))
+    verdict = compare_outcomes(folders[1], actual, expected, None, Tolerance(0, 0, 0) if are_exact else tolerance)
+    verdict = verdict.held_against(folders[0], expected.rows) if are_exact else verdict
     print_steps(console, verdict)
     return verdict
 

@@ -1,10 +1,11 @@
 """Gives a plan its verdict, and runs the free-running reference that is drawn beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
+from meshwright.conf.layout import ParallelConfig
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.steps import check_steps
@@ -43,6 +44,7 @@ class Judge:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._exact_rows: dict[object, Sequence[Row]] = {}
         self._references: dict[tuple[torch.dtype | None, frozenset[int]], Outcome] = {}
 
     def reference(
@@ -61,7 +63,18 @@ class Judge:
 
     def prove(self, label: str, job: Job, on_event: Emit = lambda _: None) -> Verdict:
         """Runs the job, and checks each of its steps."""
-        return self.with_drift(*check_steps(label, job, on_event))
+        return self.with_bits(self.with_drift(*check_steps(label, job, on_event)), job)
+
+    def with_bits(self, verdict: Verdict, job: Job) -> Verdict:
+        """An exact job must also have the bits of the same job on one device, with no pass that it can do without."""
+        if not job.plan.exact_mp:
+            return verdict
+        passes = {name: job.config.passes[name] for name in ("exact", "amp") if name in job.config.passes}
+        if (key := repr(passes)) not in self._exact_rows:
+            config = job.config.model_copy(update={"passes": passes, "parallel": ParallelConfig(micro_batch_size=1)})
+            alone = replace(job, config=config.replace(launcher="threads"), inspected=True).recompiled()
+            self._exact_rows[key] = run_plan(alone).rows
+        return verdict.held_against("the run on one device", self._exact_rows[key])
 
     def with_drift(self, verdict: Verdict, actual: Outcome, on_step: OnStep = lambda _: None) -> Verdict:
         expected = self.reference(skipped_steps(actual), None, on_step)

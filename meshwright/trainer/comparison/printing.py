@@ -78,6 +78,13 @@ def print_verdicts(console: Console, verdicts: Sequence[Verdict]) -> None:
         else:
             line = f"{_WORDS[verdict.finding]}: {verdict.label}: {'; '.join(verdict.faults)}."
             console.print(line, style="bold red" if verdict.finding == "mismatch" else "bold yellow", soft_wrap=True)
+        if verdict.identical:
+            console.print(
+                f"IDENTICAL: {verdict.label} has the bits of {verdict.twin} in every loss, gradient norm and digest of "
+                f"the weights. The last digest is {verdict.rows[-1]['digest']}.",
+                style="bold green",
+                soft_wrap=True,
+            )
         for remark in _remarks(verdict):
             console.print(remark, soft_wrap=True)
 
@@ -95,7 +102,11 @@ def _remarks(verdict: Verdict) -> Iterator[str]:
         yield f"Lost in rounding, and held only to stay small: the gradients of {', '.join(names[:_MOST_NAMES])}{more}."
     if verdict.finding == "undecided":
         yield "This shows no fault, and proves no match. Compare in fp32, or on a larger batch, or at a lower optim.lr."
-    if verdict.finding == "mismatch" and verdict.drift is None and (verdict.first_bad_step or 0) > _SHORT_RUN:
+    if (
+        verdict.finding == "mismatch"
+        and not (verdict.drift or verdict.twin)
+        and (verdict.first_bad_step or 0) > _SHORT_RUN
+    ):
         yield (
             "Finished runs can be judged only by their drift, and this late rounding alone may explain it. "
             "To decide, give `meshwright compare` the run's overrides."
@@ -132,7 +143,7 @@ def save_plot(path: Path, verdicts: Sequence[Verdict]) -> None:
             if verdict.drift is not None:
                 points = _points(verdict.drift.rows, metric, _FLOOR)
                 gaps.semilogy(*points, ":", color=f"C{index}", label="drift of the free runs (not judged)")
-        for limit in {verdict.tolerance.of(metric) for verdict in verdicts}:
+        for limit in {verdict.tolerance.of(metric) for verdict in verdicts} - {0}:
             gaps.axhline(limit, color="firebrick", linestyle="--", linewidth=1)
             gaps.annotate("limit", (0.01, limit), xycoords=("axes fraction", "data"), color="firebrick", va="bottom")
         curves.set_title(title.capitalize())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -86,6 +86,8 @@ class Verdict:
     first_failure: Check | None = None
     negligible_gradients: Sequence[str] = ()  # of parameters; they were lost in rounding at every step
     drift: Drift | None = None
+    twin: str | None = None  # in exact mode, the run that it must equal in every bit
+    first_other_bits: str | None = None  # and what first differs from that
 
     def worst(self, metric: str) -> float:
         return _worst(self.differences, metric)
@@ -111,10 +113,26 @@ class Verdict:
     def matches(self) -> bool:
         return not self.faults
 
+    @property
+    def identical(self) -> bool:
+        return self.twin is not None and self.first_other_bits is None
+
+    def held_against(self, twin: str, rows: Sequence[Row]) -> "Verdict":
+        """With no tolerance."""
+        differing = (
+            f"{key} is {got[key]!r} at step {got['step']}, and {want[key]!r} in {twin}"
+            for got, want in zip(self.rows, rows, strict=False)
+            for key in (*METRICS, "digest")
+            if key in got and key in want and repr(got[key]) != repr(want[key])
+        )
+        return replace(self, twin=twin, first_other_bits=next(differing, None))
+
     def _mismatches(self) -> list[str]:
         faults = self._failed("mismatch")
         if all("loss_scale" in row and not math.isfinite(row["grad_norm"]) for row in self.rows):
             faults.append("every step overflowed, so nothing was trained (lower passes.amp.initial_scale)")
+        if self.first_other_bits:
+            faults.append(self.first_other_bits)
         if self.diverged_copies:
             faults.append(f"the ranks' copies of {', '.join(self.diverged_copies[:3])} differ")
         return faults
@@ -130,7 +148,7 @@ class Verdict:
 
     def to_json(self) -> dict[str, Any]:
         worst = self.worst_tensor
-        summary = {"matches": self.matches, "finding": self.finding, "faults": self.faults}
+        summary = {"matches": self.matches, "finding": self.finding, "faults": self.faults, "identical": self.identical}
         return asdict(self) | summary | {"worst_tensor": worst and asdict(worst)}
 
 

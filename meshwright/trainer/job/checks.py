@@ -22,7 +22,15 @@ def checked(config: Config, to_launch: bool, local_ranks: int | None) -> Config:
     config = config.replace(device=_device(config, ranks))
     if to_launch:
         check_machine(config, ranks)
-    return config
+    return _for_exact_mode(config) if config.has_pass("exact") else config
+
+
+def _for_exact_mode(config: Config) -> Config:
+    if config.parallel.searched:
+        raise ConfigError(
+            "parallel=auto cannot cost passes.exact. Plan without that pass, and give the layout it picks."
+        )
+    return config.replace(parallel={"micro_batch_size": 1}, run={"deterministic": True}, compare={"locate": False})
 
 
 def _check_devices(config: Config) -> None:

@@ -16,5 +16,12 @@ def notices(given: Config, settled: Config, plan: Plan) -> Iterator[str]:
             f"data.seq_len is unset, so samples have {length} tokens, though the model takes up to {positions:,}. "
             "Set data.seq_len for a real run."
         )
-    if plan.device == "cuda" and plan.engine == "torch" and "inductor" not in (each.name for each in plan.history):
+    if plan.exact_mp and (given.parallel.micro_batch_size or 1) > 1:
+        yield "Under passes.exact each sample runs by itself, whatever parallel.micro_batch_size says."
+    if (
+        plan.device == "cuda"
+        and plan.engine == "torch"
+        and not plan.exact_mp
+        and "inductor" not in (each.name for each in plan.history)
+    ):
         yield "This plan runs each small op as a GPU kernel of its own. Add passes=fast to fuse them."

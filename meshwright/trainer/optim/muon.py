@@ -33,8 +33,11 @@ class Muon(AdamW):
         return group % len(KINDS) == HIDDEN_MATRIX
 
     def direction(self, gradient: Tensor, state: Mapping[str, Tensor], step: Step) -> Tensor:
-        gradient = torch.where(step.skip > 0, state["exp_avg"], gradient / step.divisor)
-        return gradient.lerp_(state["exp_avg"].lerp_(gradient, 1 - self.momentum), self.momentum)
+        """Each op rounds once, unlike `lerp`, whose bits depend on where an element lies in its piece."""
+        momentum, share = state["exp_avg"], 1 - self.momentum
+        gradient = torch.where(step.skip > 0, momentum, gradient / step.divisor)
+        momentum.add_((gradient - momentum).mul_(share))
+        return gradient.sub_(momentum).mul_(share).add_(momentum)
 
     def map_matrix(self, matrix: Tensor) -> Tensor:
         (first, third, fifth), is_tall = _POLYNOMIAL, matrix.shape[0] > matrix.shape[1]
@@ -54,7 +57,7 @@ class Muon(AdamW):
             return super().update(group, weights, gradients, state, step)
         rate = step.rate * (1 - step.skip)
         for weight, direction in zip(weights, gradients, strict=True):
-            weight.sub_(direction.add_(weight, alpha=self.weight_decay(group)).mul_(rate))
+            weight.sub_(direction.add_(weight * self.weight_decay(group)).mul_(rate))
         return None
 
     def eager(self, group: int, weights: list[Tensor]) -> torch.optim.Optimizer:

@@ -53,7 +53,10 @@ def print_engine_notices(console: Console, job: Job) -> None:
 def _not_applied(job: Job) -> list[str]:
     plan, lines = job.plan, []
     if plan.skipped_passes:
-        lines.append(f"These passes do not apply on engine={plan.engine}: {', '.join(plan.skipped_passes)}.")
+        why = (
+            "are left out, as they would change the bits" if plan.exact_mp else f"do not apply on engine={plan.engine}"
+        )
+        lines.append(f"These passes {why}: {', '.join(plan.skipped_passes)}.")
     keys = [key for key in ("offload_optimizer", "offload_param", "options") if getattr(job.config.deepspeed, key)]
     if keys and plan.deepspeed is None:
         lines.append(f"These apply only on engine=deepspeed: {', '.join(f'deepspeed.{key}' for key in keys)}.")

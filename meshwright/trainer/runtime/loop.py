@@ -28,7 +28,10 @@ _MOST_LOST_IN_A_ROW = 10  # steps that are not finite, under optim.skip_above
 def run_rank(work: Assignment, transport: Transport, device: torch.device, link: LauncherLink) -> None:
     plan, train, steps, emit = work.plan, work.engine.train, work.steps, link.emit
     _check_jobs_agree(work, transport, device)
-    with torch.inference_mode(plan.deepspeed is None):
+    with torch.inference_mode(plan.deepspeed is None), contextlib.ExitStack() as restore:
+        if plan.exact_mp:  # torch's CPU kernels round by how their threads share the work
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         executor = _engine(work.engine, transport, device, link.heartbeat)
         if not any(parameter.trainable for parameter in plan.parameters.values()):
             scored = validate(executor, work.data, 1)
@@ -53,7 +56,7 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
             if not (goes_on or work.engine.inspected):
                 if between is not None:
                     between.finish_save()
-                raise diverged(row)
+                raise diverged(row, bool(plan.exact_mp))
             if goes_on and train.evaluates(step):
                 row |= validate(executor, work.data, step).losses
             if work.after_step is not None:
@@ -73,10 +76,12 @@ def run_rank(work: Assignment, transport: Transport, device: torch.device, link:
             emit(FinalWeights(transport.rank, executor.state.local_weights(transport)))
 
 
-def diverged(row: Row) -> RunError:
+def diverged(row: Row, is_exact: bool = False) -> RunError:
     return RunError(
         f"Step {row['step']} has loss {row['loss']:g} and gradient norm {row['grad_norm']:g}, so its update was "
         "not applied. Try a lower optim.lr, or more optim.warmup_steps."
+        + " Under passes.exact, a sample's gradient also overflows if an element of it is beyond about 500."
+        * is_exact
     )
 
 

@@ -20,6 +20,7 @@ from meshwright.strategies.schedule.tasks import Task
 from meshwright.trainer.data.batch import Batch
 from meshwright.trainer.engines.protocol import EngineSetup, Fetched
 from meshwright.trainer.engines.torch.captured import CapturedStep, Inputs
+from meshwright.trainer.engines.torch.digest import MODULUS
 from meshwright.trainer.engines.torch.state import RankState
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Pending, Transport
@@ -76,6 +77,10 @@ class Executor:
             results, parts = self._train(step, self._on_device(inputs))
         self._warm = True
         metrics = {name: float(x) for name, x in results.items()}
+        if self.plan.exact_mp:
+            share = self.state.digest_share().view(1)
+            total = self.transport.all_reduce(share, WORLD).wait() if self.plan.mesh.size > 1 else share
+            metrics["digest"] = int(total) % MODULUS
         fetched = {key: x.to("cpu", copy=True) for key, x in parts.items()}
         if scale := metrics.get("loss_scale"):
             fetched |= {key: x.float() / scale for key, x in fetched.items() if key[0].startswith(GRADIENT_PREFIX)}

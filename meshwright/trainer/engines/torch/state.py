@@ -11,10 +11,12 @@ from meshwright.strategies.differentiate.matrices import TRAFFIC
 from meshwright.strategies.differentiate.update import LOSS_SCALE_HISTORY
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.stage_graph import Bucket
+from meshwright.strategies.kernels.exact import square_sums
 from meshwright.strategies.kernels.gradients import block_norms
 from meshwright.trainer.checkpoints.manifest import OPTIMIZER_STATE, WEIGHTS
 from meshwright.trainer.engines.protocol import EngineSetup
 from meshwright.trainer.engines.state import GRADIENTS, EngineState, Holding, fill_initial
+from meshwright.trainer.engines.torch.digest import digest_share
 from meshwright.trainer.engines.torch.matrices import MatrixExchange
 from meshwright.trainer.optim.protocol import Step
 from meshwright.trainer.optim.spikes import is_spike
@@ -110,12 +112,25 @@ class RankState(EngineState):
     def own_shard(self, flat: Tensor, ranks: int, group: str = "dp") -> Tensor:
         return flat.view(ranks, -1)[self._indices[group]]
 
-    def square_sum(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        norms = [self.updates.new_zeros(1)]
-        for bucket, flat, is_owned in zip(self.buckets, gradients, self._owned_buckets, strict=True):
-            if is_owned and flat is not None:
-                norms += block_norms(flat if bucket.sharding else self.own_shard(flat, bucket.ranks, bucket.group))
-        return torch.cat(norms).double().square().sum()
+    def square_sum(self, gradients: Sequence[Tensor | None], levels: Sequence[int] = ()) -> Tensor:
+        own = [
+            flat if bucket.sharding else self.own_shard(flat, bucket.ranks, bucket.group)
+            for bucket, flat, is_owned in zip(self.buckets, gradients, self._owned_buckets, strict=True)
+            if is_owned and flat is not None
+        ]
+        if levels:
+            return square_sums(own, levels, self.updates)
+        return (
+            torch.cat([self.updates.new_zeros(1), *(x for flat in own for x in block_norms(flat))])
+            .double()
+            .square()
+            .sum()
+        )
+
+    def digest_share(self) -> Tensor:
+        """Of the weights that train."""
+        trained = (each for each in self._holdings("", self.weights, split_from=3) if each.slot.parameter.trainable)
+        return digest_share(self._owned(trained), self.updates.device)
 
     def directions(self, gradients: Sequence[Any], rate: float | Tensor, norm: Tensor, scale: Tensor | None) -> Tensor:
         self._begin_update(gradients, rate, norm, scale)

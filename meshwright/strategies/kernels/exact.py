@@ -1,0 +1,87 @@
+"""Sums whose bits do not depend on who adds what: a fixed tree over a model's blocks, and whole numbers elsewhere.
+
+A float64 adds whole numbers below 2**53 without rounding, so in any order, and unlike an integer it keeps a NaN.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_DIGITS = 53
+GRADIENT_BITS = 43  # after the point, which leaves a gradient's elements a range of 1,024
+_METRIC_BITS = 22
+_SQUARE_BITS = (22, 70)  # after the point: of the first level of a squared norm, and at least of its last
+_AT_ONCE = {"cpu": 2**16, "cuda": 2**26}  # elements
+
+
+def add_pairs(terms: Sequence[Tensor]) -> Tensor:
+    """The first levels of the tree, which a run of neighbouring blocks can add without the others. Stacked."""
+    terms = [x.float() if x.dtype in (torch.bfloat16, torch.float16) else x for x in terms]
+    while len(terms) % 2 == 0:
+        terms = _next_level(terms)
+    return torch.stack(terms) if len(terms) > 1 else terms[0].unsqueeze(0)
+
+
+def add_rest(stacked: Tensor, dtype: torch.dtype) -> Tensor:
+    terms = list(stacked.unbind())
+    while len(terms) > 1:
+        terms = _next_level(terms)
+    return terms[0].to(dtype)
+
+
+def _next_level(terms: Sequence[Tensor]) -> list[Tensor]:
+    return [*map(torch.add, terms[::2], terms[1::2]), *terms[len(terms) // 2 * 2 :]]
+
+
+def by_receiver(stacked: Tensor, ranks: int) -> Tensor:
+    """From (terms, blocks, ...), a row for each rank with its blocks of every term."""
+    return stacked.reshape(len(stacked), ranks, -1).transpose(0, 1).reshape(ranks, -1)
+
+
+def one_row_each(ranks: int) -> Tensor:
+    return torch.ones(ranks, ranks, dtype=torch.int64, device="cpu")
+
+
+def copy_of_block(x: Tensor, dim: int, ranges: Sequence[Sequence[int]]) -> Tensor:
+    """A library may round by its operands' strides and addresses, so a block gets memory of its own."""
+    return torch.cat([x.narrow(dim, start, size) for start, size in ranges], dim).contiguous()
+
+
+def in_units(term: Tensor, terms: int) -> Tensor:
+    """One of so many terms of a gradient. It becomes infinite if they could add up to more than float64 holds."""
+    headroom = 2.0 ** (128 - _DIGITS + (terms - 1).bit_length())  # float32 ends at 2**128
+    return (term.float() * 2.0**GRADIENT_BITS).round_().mul_(headroom).mul_(1 / headroom)
+
+
+def from_units(total: Tensor, dtype: torch.dtype) -> Tensor:
+    return total.to(dtype, copy=True).mul_(2.0**-GRADIENT_BITS)
+
+
+def rounded_metric(term: Tensor) -> Tensor:
+    """Sums of these are exact up to 2**31."""
+    return (term * 2.0**_METRIC_BITS).round() * 2.0**-_METRIC_BITS
+
+
+def square_levels(elements: int) -> tuple[int, ...]:
+    """The bits after the point of each level. What so many elements leave over at one level fits in the next."""
+    step = _DIGITS - elements.bit_length()
+    return tuple(range(_SQUARE_BITS[0], _SQUARE_BITS[1] + step, step))
+
+
+def square_sums(flats: Sequence[Tensor], levels: Sequence[int], like: Tensor) -> Tensor:
+    """For each level, the sum of the squares' parts, in its units. Exact for a norm up to 46,000."""
+    totals = like.new_zeros(len(levels), dtype=torch.float64)
+    for block in (block for flat in flats for block in flat.split(_AT_ONCE[flat.device.type])):
+        rest, parts = block.to(torch.float64, copy=True).square_(), []
+        for before, bits in zip((0, *levels), levels, strict=False):
+            whole = rest.mul_(2.0 ** (bits - before)).round()
+            parts.append(whole.sum())
+            rest.sub_(whole)
+        totals += torch.stack(parts)
+    return totals
+
+
+def squared_norm(totals: Tensor, levels: Sequence[int]) -> Tensor:
+    return sum((total * math.ldexp(1, -bits) for total, bits in zip(totals, levels, strict=True)), totals.new_zeros(()))

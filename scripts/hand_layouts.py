@@ -1,0 +1,47 @@
+#!/usr/bin/env python3
+"""Hold the layout that parallel=auto picks for Llama 3 70B on 256 H100s against ten chosen by hand. All are predicted."""
+
+from meshwright.conf.compose import load_config
+from meshwright.trainer.job.job import compile_job, outline
+from meshwright.trainer.planner.forecast import Forecast
+from meshwright.trainer.planner.prepare import compiling, prepare
+
+JOB = "model=llama3_70b cluster=h100 passes=fast passes.amp.dtype=bf16 data.seq_len=8192 train.global_batch_size=512"
+BY_HAND = (  # dp, cp, mp, pp, chunks, sharding stage, recomputation
+    (8, 1, 8, 4, 1, 1, None),
+    (8, 1, 8, 4, 5, 1, None),
+    (16, 1, 8, 2, 4, 1, None),
+    (16, 1, 4, 4, 1, 1, None),
+    (16, 1, 4, 4, 5, 1, None),
+    (8, 1, 4, 8, 5, 1, None),
+    (8, 2, 4, 4, 5, 1, None),
+    (32, 1, 8, 1, 1, 3, None),
+    (64, 1, 4, 1, 1, 3, "selective"),
+    (256, 1, 1, 1, 1, 3, "full"),
+)
+
+
+def main():
+    for dp, cp, mp, pp, chunks, stage, mode in BY_HAND:
+        words = [
+            f"parallel.{key}={value}" for key, value in dict(dp=dp, cp=cp, mp=mp, pp=pp, micro_batch_size=1).items()
+        ]
+        words += [f"passes.sharding.stage={stage}", f"passes.sequence_parallel.enabled={mp > 1}"]
+        words += [f"parallel.chunks={chunks}", "parallel.schedule=interleaved"] * (chunks > 1)
+        words += [f"passes.recompute.mode={mode}"] * bool(mode)
+        drafted = outline(load_config([*JOB.split(), *words, "device=cuda"]))
+        with compiling():
+            plan = compile_job(drafted.model.skeleton(), drafted.config, checked=False)
+        report(f"{plan.mesh} chunks={chunks} stage={stage} recompute={mode}", drafted.config, plan)
+    job = prepare(load_config([*JOB.split(), "parallel=auto", "parallel.devices=256"]), to_launch=False)
+    report(f"auto: {job.plan.mesh} {job.plan.schedule}", job.config, job.plan)
+
+
+def report(label, config, plan):
+    predicted = Forecast.of(config, plan).to_json()
+    fit = "fits" if predicted["fits"] else "does not fit"
+    print(f"{label:70}{predicted['step_seconds']:6.2f} s {predicted['peak_bytes'] / 2**30:5.0f} GiB, {fit}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Exact mode. scripts/exact_runs.py does the same at length."""
+
+import functools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from chatting import save_chat_model, write_chats
+from support import SMALL_RUN, layout
+
+import meshwright
+from meshwright import cli
+from meshwright.conf.compose import load_config
+from meshwright.strategies.kernels import exact
+from meshwright.testing import assert_matches_reference, small_job
+from meshwright.trainer.checkpoints.boxes import Box
+from meshwright.trainer.comparison.judge import run_plan
+from meshwright.trainer.engines.torch.digest import MODULUS, digest_share
+from meshwright.trainer.planner.prepare import prepare
+
+EXACT = ("passes.exact.enabled=true", "model.dropout=0.1", "model.vocab_size=259", "data.seq_len=9", "train.steps=2")
+
+
+def bits(job):
+    return [[row.get(key) for key in ("loss", "grad_norm", "val_loss", "digest")] for row in run_plan(job).rows]
+
+
+@functools.cache
+def on_one_device(*overrides):
+    return bits(small_job(*EXACT, "train.global_batch_size=6", *overrides))
+
+
+@pytest.mark.parametrize(
+    ("maths", "how"),
+    [
+        ("", "parallel.dp=2 parallel.mp=2 parallel.pp=2 passes=fast passes.recompute.mode=selective"),
+        ("", "parallel.dp=3 passes.sharding.stage=3 parallel.micro_batch_size=2 launcher=processes passes=none"),
+        ("", "parallel.mp=4 parallel.pp=2 parallel.schedule=zero_bubble passes.sequence_parallel.enabled=true"),
+        ("passes.amp.dtype=bf16", "parallel.dp=2 parallel.mp=2 passes.sharding.stage=1 passes.recompute.mode=full"),
+        ("passes.amp.dtype=bf16", "parallel.pp=2 parallel.schedule=interleaved"),
+        ("optim.name=muon loss.z=0.01", "parallel.dp=3 parallel.mp=2 passes.sharding.stage=2"),
+        ("optim.name=sgd optim.momentum=0.9 model.n_head=6 model.n_embd=24 passes.exact.mp=6", "parallel.mp=2"),
+    ],
+)
+def test_every_layout_has_the_bits_of_one_device(maths, how):
+    assert bits(small_job(*EXACT, "train.global_batch_size=6", *maths.split(), *how.split())) == on_one_device(
+        *maths.split()
+    )
+
+
+@pytest.mark.parametrize(("family", "more"), [("qwen3", "model.lora.rank=2 model.lora.dropout=0.1"), ("phi3", "")])
+def test_documents_lora_and_fused_weights_keep_the_bits_and_match_the_reference(family, more):
+    save_chat_model(family)
+    words = f"model.pretrained=model {write_chats(30)} data.seq_len=29 train.steps=2 train.global_batch_size=2 {more}"
+    config = load_config([*words.split(), "passes.exact.enabled=true", "launcher=threads", *layout(2, 2, 2)])
+    assert assert_matches_reference(prepare(config)).identical
+
+
+def test_a_run_that_moves_twice_exports_the_same_bytes_and_compare_says_so(capsys):
+    shared = (*SMALL_RUN, *EXACT, "optim.schedule=constant", "checkpoint.resume=auto")
+    meshwright.train(*shared, "train.steps=3", "run.dir=whole")
+    for step, how in enumerate(((*layout(dp=2), "passes.sharding.stage=3"), layout(mp=2), layout(pp=2)), 1):
+        meshwright.train(*shared, *how, f"train.steps={step}", "run.dir=moved")
+    files = (meshwright.export(run, f"{run}-model") / "model.safetensors" for run in ("whole", "moved"))
+    assert len({file.read_bytes() for file in files}) == 1
+    assert (cli.run(["compare", "whole", "moved"]), "IDENTICAL" in capsys.readouterr().out) == (0, True)
+    path = Path("moved/metrics.jsonl")
+    path.write_text(path.read_text().replace('"digest": ', '"digest": 1'))
+    assert (cli.run(["compare", "whole", "moved"]), "IDENTICAL" in capsys.readouterr().out) == (1, False)
+
+
+def test_an_overflow_or_a_nan_is_kept():
+    units = exact.in_units(torch.tensor([0.75, 63.9, 64, -64, math.nan, 1e30]), terms=16)
+    found = exact.from_units(units.double(), torch.float32)
+    torch.testing.assert_close(
+        found, torch.tensor([0.75, 63.9, math.inf, -math.inf, math.nan, math.inf]), equal_nan=True
+    )
+    assert not exact.square_sums([found], exact.square_levels(6), found).isfinite().any()
+
+
+def test_the_norm_and_the_digest_do_not_depend_on_the_cut_and_see_one_bit():
+    x = torch.randn(40, 50, generator=torch.manual_seed(0)) * torch.logspace(-9, 1, 50)
+    levels = exact.square_levels(2**37)
+    whole = exact.square_sums([x.flatten()], levels, x)
+    assert torch.equal(whole, sum(exact.square_sums([row], levels, x) for row in x.t()))
+    assert exact.squared_norm(whole, levels).item() == pytest.approx(x.double().square().sum().item(), rel=1e-14)
+    digest = digest_share([Box.whole("x", x)], x.device)
+    parts = (digest_share([Box("x", (40, 50), (0, at), x[:, at : at + 25])], x.device) for at in (0, 25))
+    assert sum(parts) % MODULUS == digest
+    x[3, 4] = x[3, 4].nextafter(torch.tensor(9.0))
+    assert digest_share([Box.whole("x", x)], x.device) != digest
+
+
+def test_a_preset_leaves_out_what_cannot_keep_the_bits_and_a_gpu_plan_compiles():
+    plan = meshwright.compile_plan(*EXACT, "passes=fast", "cluster=h100", "passes.amp.dtype=bf16", "parallel.mp=2")
+    assert {"inductor", "fuse_qkv"} < set(plan.skipped_passes)
+    assert (plan.exact_mp, "cudnn" in plan.source(0)) == (4, False)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("parallel.cp=2", "parallel.cp changes"),
+        ("passes.fuse_qkv.enabled=true", "conflicts with passes.fuse_qkv"),
+        ("passes.amp.dtype=fp16", "use bf16"),
+        ("parallel.mp=3", "does not divide passes.exact.mp=4"),
+        ("engine=deepspeed launcher=processes", "cannot run passes.exact"),
+    ],
+)
+def test_refusals(overrides, message):
+    with pytest.raises(meshwright.ConfigError, match=message):
+        small_job(*EXACT, *overrides.split())
