@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold the layout that parallel=auto picks for Llama 3 70B on 256 H100s against ten chosen by hand. All are predicted."""
+"""Hold what parallel=auto picks for Llama 3 70B on 256 H100s against ten layouts chosen by hand, as predicted."""
 
 from meshwright.conf.compose import load_config
 from meshwright.trainer.job.job import compile_job, outline
@@ -23,9 +23,9 @@ BY_HAND = (  # dp, cp, mp, pp, chunks, sharding stage, recomputation
 
 def main():
     for dp, cp, mp, pp, chunks, stage, mode in BY_HAND:
-        words = [
-            f"parallel.{key}={value}" for key, value in dict(dp=dp, cp=cp, mp=mp, pp=pp, micro_batch_size=1).items()
-        ]
+        words = (
+            f"parallel.dp={dp} parallel.cp={cp} parallel.mp={mp} parallel.pp={pp} parallel.micro_batch_size=1".split()
+        )
         words += [f"passes.sharding.stage={stage}", f"passes.sequence_parallel.enabled={mp > 1}"]
         words += [f"parallel.chunks={chunks}", "parallel.schedule=interleaved"] * (chunks > 1)
         words += [f"passes.recompute.mode={mode}"] * bool(mode)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time what watching costs: a step's logging on the training thread, and opening a large dashboard.
+"""Time what watching costs: a step's logging on the training thread, opening a large dashboard, and polling a long run.
 
     python scripts/watching_costs.py
 
@@ -19,11 +19,12 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 import meshwright
+from meshwright.trainer.report.dashboard.catalog import Catalog
 from meshwright.trainer.report.dashboard.server import open_dashboard
 from meshwright.trainer.runtime.assignment import LauncherLink
 from meshwright.trainer.runtime.events import StepDone
 
-RUNS, STEPS = 200, 10_000
+RUNS, STEPS, LONG_RUN = 200, 10_000, 200_000
 TIMES = Path(tempfile.gettempdir()) / "meshwright-logging-seconds"
 
 
@@ -78,11 +79,29 @@ def dashboard_cost(template: Path, root: Path) -> None:
         server.shutdown()
 
 
+def poll_cost(template: Path, root: Path) -> None:
+    """The server's CPU time for what an open page asks each second, while a long run grows."""
+    row = json.loads((template / "metrics.jsonl").read_text().splitlines()[0])
+    shutil.copytree(template, root / "long", ignore=shutil.ignore_patterns("wandb", "checkpoints", "*.html"))
+    catalog, times = Catalog(root), []
+    with (root / "long/metrics.jsonl").open("w") as file:
+        for steps in (range(1, LONG_RUN), *(range(at, at + 50) for at in range(LONG_RUN, LONG_RUN + 1000, 50))):
+            file.writelines(json.dumps(row | {"step": step, "loss": 2 + step % 97 / 97}) + "\n" for step in steps)
+            file.flush()
+            started = time.process_time()
+            json.dumps([catalog.listing(), catalog.runs()["long"].detail()])
+            times.append(1000 * (time.process_time() - started))
+    print(
+        f"a live run of {LONG_RUN:,} steps: the first look {times[0]:.0f} ms, a poll {statistics.median(times):.1f} ms"
+    )
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for launcher in ("processes", "threads"):
             logging_cost(Path(name, launcher), launcher)
         dashboard_cost(Path(name, "threads"), Path(name, "many"))
+        poll_cost(Path(name, "threads"), Path(name, "one"))
 
 
 if __name__ == "__main__":

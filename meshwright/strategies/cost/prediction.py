@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshwright.strategies.cost.machine import Machine
@@ -35,7 +35,9 @@ class PlanCosts:
             keys = [id(variant) for variant in stage.variants]
             firsts = {key: keys.index(key) for key in keys}
             state = len(plan.optimizer_state), fused_attention
-            costs = {key: cost_of_rank(stage.variants[first], *state) for key, first in firsts.items()}
+            costs = {
+                key: _on_device(plan, cost_of_rank(stage.variants[first], *state)) for key, first in firsts.items()
+            }
             sums = {key: _totals(plan, index, first, costs[key]) for key, first in firsts.items()}
             ranks.append(tuple(costs.values()))
             totals.append(tuple(sums[key] for key in keys))
@@ -55,6 +57,13 @@ class PlanCosts:
         plan = self.plan
         flops = plan.training_flops * plan.micro_batches
         return flops / (seconds * plan.mesh.size * machine.peak_flops[2 if plan.low_precision else 4])
+
+
+def _on_device(plan: Plan, cost: RankCost) -> RankCost:
+    """Without what DeepSpeed keeps in a GPU's host."""
+    zero = plan.deepspeed.ds_config["zero_optimization"] if plan.deepspeed and plan.device == "cuda" else {}
+    cost = replace(cost, optimizer=0) if "offload_optimizer" in zero else cost
+    return replace(cost, weights=0) if "offload_param" in zero else cost
 
 
 def _totals(plan: Plan, stage: int, variant: int, cost: RankCost) -> RankTotals:

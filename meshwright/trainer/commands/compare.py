@@ -1,7 +1,9 @@
 """`meshwright compare`."""
 
+import contextlib
 import dataclasses
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,14 +14,14 @@ from meshwright.conf.schema import Config
 from meshwright.trainer.comparison.judge import Judge
 from meshwright.trainer.comparison.limits import FINDINGS
 from meshwright.trainer.comparison.locate import locate
-from meshwright.trainer.comparison.printing import print_divergence, print_steps, print_verdicts, save_plot
+from meshwright.trainer.comparison.printing import explanation, print_steps, print_verdicts, save_plot
 from meshwright.trainer.comparison.steps import check_steps
 from meshwright.trainer.comparison.verdict import METRICS, Outcome, Tolerance, Verdict, compare_outcomes
 from meshwright.trainer.job.job import Job
 from meshwright.trainer.planner.prepare import prepare
-from meshwright.trainer.report.console import print_heading, progress
+from meshwright.trainer.report.console import heading, print_heading, progress
 from meshwright.trainer.report.engine import print_engine_notices
-from meshwright.trainer.report.status import Status, reporting
+from meshwright.trainer.report.status import Status, marking, reporting
 from meshwright.trainer.report.training_log import TrainingLog
 from meshwright.trainer.run.folder import RunFolder, read_metrics
 
@@ -34,7 +36,9 @@ def compare(config: Config, strategies: Mapping[str, Config], console: Console) 
         verdicts = [_compare_runs(config.compare.runs, console)]
         folder = RunFolder.create(config, "compare")
         with reporting(config, folder, "compare") as status:
-            _report(verdicts, folder, status, console)
+            _report(
+                verdicts, dict(zip(("reference", "run"), config.compare.runs, strict=True)), folder, status, console
+            )
         return verdicts
     jobs = {label: prepare(each) for label, each in strategies.items()}
     if not jobs:
@@ -48,21 +52,28 @@ def compare(config: Config, strategies: Mapping[str, Config], console: Console) 
         for index, (label, job) in enumerate(jobs.items(), 1):
             own = RunFolder(folder.path / f"strategy-{index}") if strategies else folder
             own.describe(job)
-            print_heading(console, job)
-            print_engine_notices(console, job)
-            if not strategies:
-                status.tracker.log_plan(job.plan.to_json())
-            with progress(console, label, job.config.train.steps) as show:
-                verdict, actual = check_steps(label, job, TrainingLog(job, own, show).add)
-            with progress(console, "reference", job.config.train.steps) as show:
-                verdict = judge.with_bits(judge.with_drift(verdict, actual, show), job)
-            print_steps(console, verdict)
-            if verdict.finding == "mismatch" and job.config.compare.locate:
-                console.print("The runs differ. Looking for where they part (compare.locate=false skips this) ...\n")
-                verdict = dataclasses.replace(verdict, divergence=locate(job, verdict))
-            verdicts.append(verdict)
-        _report(verdicts, folder, status, console)
+            outcome, about = Status(status.tracker), {"label": label, "steps": job.config.train.steps}
+            with marking(own, outcome, command="compare", **about) if strategies else contextlib.nullcontext():
+                if not strategies:
+                    status.tracker.log_plan(job.plan.to_json())
+                verdicts.append(_judged(label, job, judge, own, console))
+                outcome.state = verdicts[-1].finding
+        _report(verdicts, {key: heading(first)[key] for key in ("model", "data")}, folder, status, console)
     return verdicts
+
+
+def _judged(label: str, job: Job, judge: Judge, folder: RunFolder, console: Console) -> Verdict:
+    print_heading(console, job)
+    print_engine_notices(console, job)
+    with progress(console, label, job.config.train.steps) as show:
+        verdict, actual = check_steps(label, job, TrainingLog(job, folder, show).add)
+    with progress(console, "reference", job.config.train.steps) as show:
+        verdict = judge.with_bits(judge.with_drift(verdict, actual, show), job)
+    print_steps(console, verdict)
+    if verdict.finding != "mismatch" or not job.config.compare.locate:
+        return verdict
+    console.print("The runs differ. Looking for where they part (compare.locate=false skips this) ...\n")
+    return dataclasses.replace(verdict, divergence=locate(job, verdict))
 
 
 def _check_same_maths(label: str, job: Job, first: Job) -> None:
@@ -102,7 +113,9 @@ def _used_amp(folder: str) -> bool:
         raise ConfigError(f"compare.runs={folder}: {path} is missing or damaged. Name the folder of a run.") from error
 
 
-def _report(verdicts: Sequence[Verdict], folder: RunFolder, status: Status, console: Console) -> None:
+def _report(
+    verdicts: Sequence[Verdict], about: dict[str, str], folder: RunFolder, status: Status, console: Console
+) -> None:
     tracker = status.tracker
     for index, verdict in enumerate(verdicts, 1):
         prefix = f"strategy-{index}/" if len(verdicts) > 1 else ""
@@ -114,10 +127,10 @@ def _report(verdicts: Sequence[Verdict], folder: RunFolder, status: Status, cons
         tracker.summarise(
             {f"{prefix}matches": verdict.matches, f"{prefix}difference/weights": verdict.weight_difference}
         )
-    folder.write_json("comparison.json", {"format": 1, "runs": [verdict.to_json() for verdict in verdicts]})
+    runs = [verdict.to_json() | {"explanation": list(explanation(verdict))} for verdict in verdicts]
+    about = about | {"date": time.strftime("%Y-%m-%d %H:%M %Z")}
+    folder.write_json("comparison.json", {"format": 1, "about": about, "runs": runs})
     print_verdicts(console, verdicts)
-    for verdict in verdicts:
-        print_divergence(console, verdict)
     save_plot(plot := folder.path / "comparison.png", verdicts)
     tracker.log_image(plot)
     status.state = max((verdict.finding for verdict in verdicts), key=FINDINGS.index)

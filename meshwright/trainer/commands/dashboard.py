@@ -12,4 +12,6 @@ def dashboard(folder: str | None, port: int | None) -> None:
         folder = "outputs" if Path("outputs").is_dir() else "."
     with open_dashboard(Path(folder).expanduser(), port) as server, contextlib.suppress(KeyboardInterrupt):
         print(f"The runs in {server.catalog.root} are at {server.url} (Ctrl-C stops this)", flush=True)
+        if not server.catalog.root.exists():
+            print("That folder does not exist yet. Its runs will appear as they start.", flush=True)
         server.serve_forever()

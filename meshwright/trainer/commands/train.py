@@ -1,7 +1,6 @@
 """`meshwright train`."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from meshwright.conf.schema import Config
 from meshwright.trainer.launch.signals import stop_on_signals
 from meshwright.trainer.launch.torchrun import TorchrunRank, under_torchrun
 from meshwright.trainer.report.console import count, print_heading, progress
+from meshwright.trainer.report.dashboard.metrics import typical
 from meshwright.trainer.report.engine import print_engine_notices
 from meshwright.trainer.report.predictions import print_beside_measured
 from meshwright.trainer.report.ranking import print_ranking
@@ -85,10 +85,10 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
             console.print(_stopped(run, str(callbacks.stopped_by)), soft_wrap=True)
         rows = folder.rows()
     trained = [row for row in rows if row["step"] > done_before]
-    _print_summary(console, trained, time.monotonic() - started)
+    _print_summary(console, trained, time.monotonic() - started, typical(rows, "tokens_per_s"))
     if trained:
         tokens = config.train.global_batch_size * (run.job.config.data.seq_len or 0)
-        print_beside_measured(console, folder.predicted(), trained, tokens, run.job.plan.device == "cpu")
+        print_beside_measured(console, folder.predicted(), rows, tokens, run.job.plan.device == "cpu")
     if run.saved is not None:
         console.print(f"Checkpoint: {run.saved}", soft_wrap=True)
     if (best := run.store.best()) is not None:
@@ -110,11 +110,10 @@ def _stopped(run: TrainingRun, cause: str) -> str:
     )
 
 
-def _print_summary(console: Console, rows: Sequence[Row], seconds: float) -> None:
+def _print_summary(console: Console, rows: Sequence[Row], seconds: float, speed: float | None) -> None:
     if not rows:
         console.print("\nThe run had already finished. Raise train.steps to go on.", style="bold")
         return
-    speed = statistics.median(row["tokens_per_s"] for row in rows)
     console.print(
         f"\nTrained {count(len(rows), 'step')} in {seconds:.1f} s, at a median of {speed:,.0f} tokens/s.", style="bold"
     )

@@ -11,6 +11,7 @@ from meshwright.trainer.report.console import table
 from meshwright.trainer.runtime.events import Row
 
 _TITLES = {"loss": "loss", "grad_norm": "gradient norm"}
+_STYLES = {"match": "bold green", "mismatch": "bold red", "undecided": "bold yellow"}
 _WORDS = {"match": "match", "undecided": "UNDECIDED", "mismatch": "MISMATCH"}
 _MOST_ROWS, _MOST_NAMES = 50, 4
 _SHORT_RUN = 10  # steps, within which correct runs drift less than the limits
@@ -73,20 +74,25 @@ def print_verdicts(console: Console, verdicts: Sequence[Verdict]) -> None:
         )
     console.print(summary)
     for verdict in verdicts:
-        if verdict.matches:
-            console.print(f"MATCH: {verdict.label} gives the reference's result.", style="bold green", soft_wrap=True)
-        else:
-            line = f"{_WORDS[verdict.finding]}: {verdict.label}: {'; '.join(verdict.faults)}."
-            console.print(line, style="bold red" if verdict.finding == "mismatch" else "bold yellow", soft_wrap=True)
-        if verdict.identical:
-            console.print(
-                f"IDENTICAL: {verdict.label} has the bits of {verdict.twin} in every loss, gradient norm and digest of "
-                f"the weights. The last digest is {verdict.rows[-1]['digest']}.",
-                style="bold green",
-                soft_wrap=True,
-            )
-        for remark in _remarks(verdict):
-            console.print(remark, soft_wrap=True)
+        first, *others = explanation(verdict)
+        console.print(first, style=_STYLES[verdict.finding], soft_wrap=True)
+        for line in others:
+            console.print(line, style=_STYLES["match"] if line.startswith("IDENTICAL") else "", soft_wrap=True)
+
+
+def explanation(verdict: Verdict) -> Iterator[str]:
+    """The verdict and every reason for it, for the terminal and the report alike."""
+    if verdict.matches:
+        yield f"MATCH: {verdict.label} gives the reference's result."
+    else:
+        yield f"{_WORDS[verdict.finding]}: {verdict.label}: {'; '.join(verdict.faults)}."
+    if verdict.identical:
+        yield (
+            f"IDENTICAL: {verdict.label} has the bits of {verdict.twin} in every loss, gradient norm and digest of the "
+            f"weights. The last digest is {verdict.rows[-1]['digest']}."
+        )
+    yield from _remarks(verdict)
+    yield from _partings(verdict)
 
 
 def _worst_cell(verdict: Verdict, kind: str) -> str:
@@ -113,16 +119,16 @@ def _remarks(verdict: Verdict) -> Iterator[str]:
         )
 
 
-def print_divergence(console: Console, verdict: Verdict) -> None:
+def _partings(verdict: Verdict) -> Iterator[str]:
     found = verdict.divergence
     step = verdict.first_bad_step if found is None else found.step
     if step is not None:
         where = "" if found is None or found.tensor is None else f", in {found.tensor} (off by {found.difference:.1e})"
-        console.print(f"{verdict.label} first parts from the reference at step {step}{where}.", soft_wrap=True)
+        yield f"{verdict.label} first parts from the reference at step {step}{where}."
     if found is not None and found.cause is not None:
-        console.print(f"The cause is the pass {found.cause}: the passes before it match.", style="bold", soft_wrap=True)
+        yield f"The cause is the pass {found.cause}: the passes before it match."
     elif found is not None:
-        console.print("No pass is the cause: it differs with passes=none too.", style="bold", soft_wrap=True)
+        yield "No pass is the cause: it differs with passes=none too."
 
 
 def save_plot(path: Path, verdicts: Sequence[Verdict]) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -38,6 +39,18 @@ class Ranking:
     best: Sequence[Estimate]
     tried: int
     too_large: int
+
+    def to_json(self) -> dict[str, Any]:
+        best = [
+            {
+                "overrides": list(each.choice.overrides().values()),
+                "step_seconds": each.seconds,
+                "peak_bytes": each.bytes,
+            }
+            | {"communication": each.communication, "bubble": each.bubble, "whole_plan": each.exact}
+            for each in self.best
+        ]
+        return {"tried": self.tried, "too_large": self.too_large, "best": best}
 
 
 class Search:

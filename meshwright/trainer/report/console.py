@@ -41,7 +41,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def print_heading(console: Console, job: Job) -> None:
+def heading(job: Job) -> dict[str, str]:
     config, plan, model = job.config, job.plan, job.config.model
     ranks = count(plan.mesh.size, *(("thread",) if config.launcher == "threads" else ("process", "processes")))
     layers = sum(len(chunk) for stage in plan.stages for chunk in stage.layers.values())
@@ -51,7 +51,7 @@ def print_heading(console: Console, job: Job) -> None:
     packing = {"documents": ", packed from whole records", "none": ", one record a sample"}.get(
         str(config.data.packing), ""
     )
-    lines = {
+    return {
         "model": f"{model.pretrained or model.target or 'GPT-2'}: {count(layers, 'layer')}, {shape}"
         f"vocabulary {model.vocab_size:,}; {plan.parameter_count:,} parameters"
         + f", of which {trained:,} train"
@@ -62,7 +62,10 @@ def print_heading(console: Console, job: Job) -> None:
         f"{count(plan.micro_batches, 'micro-batch', 'micro-batches')} of {plan.micro_batch_size}",
         "passes": ", ".join(record.name for record in plan.history) or "none",
     }
-    for label, text in lines.items():
+
+
+def print_heading(console: Console, job: Job) -> None:
+    for label, text in heading(job).items():
         console.print(f"{label:<8}", style="bold", end="")
         console.print(text, soft_wrap=True)
     for notice in job.notices:

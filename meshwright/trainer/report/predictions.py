@@ -1,6 +1,6 @@
 """The planner's predictions: before a run, and beside what a run measured."""
 
-import statistics
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +9,7 @@ from rich.console import Console
 from meshwright.trainer.planner.measuring import cache_folder
 from meshwright.trainer.planner.units import duration_text, seconds_text, size_text
 from meshwright.trainer.report.console import count, table
+from meshwright.trainer.report.dashboard.metrics import typical
 from meshwright.trainer.runtime.events import Row
 
 _MOST_STAGES = 16
@@ -66,7 +67,7 @@ def print_beside_measured(
     console: Console, predicted: Mapping[str, Any], rows: Sequence[Row], tokens: int, on_cpu: bool
 ) -> None:
     result, last = table("", "", "predicted", "measured", numeric=2), rows[-1]
-    seconds = tokens / statistics.median(row["tokens_per_s"] for row in rows)
+    seconds = tokens / (typical(rows, "tokens_per_s") or math.inf)
     known = predicted["step_seconds"] is not None
     result.add_row("step", seconds_text(predicted["step_seconds"]) if known else "unknown", seconds_text(seconds))
     if known and "bubble" in last and len(predicted["stages"]) > 1:

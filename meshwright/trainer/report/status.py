@@ -1,16 +1,15 @@
 """Tells the dashboard how a run is doing, and leaves its report."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from meshwright.conf.schema import Config
 from meshwright.trainer.report.dashboard.page import write_report
+from meshwright.trainer.report.heartbeat import kept_fresh
 from meshwright.trainer.report.tracking import Tracker
 from meshwright.trainer.run.folder import RunFolder
-
-_HEARTBEAT_S = 5
 
 
 @dataclass
@@ -23,26 +22,27 @@ class Status:
 
 @contextlib.contextmanager
 def reporting(config: Config, folder: RunFolder, command: str) -> Iterator[Status]:
-    """While this is open, status.json is kept fresh, so a stale one means that the run died."""
-    status, ended = Status(Tracker(config, folder.path, command)), threading.Event()
-    error = None
-
-    def beat() -> None:
-        while not ended.wait(_HEARTBEAT_S):
-            with contextlib.suppress(OSError):
-                (folder.path / "status.json").touch()
-
-    about = {"format": 1, "command": command, "steps": config.train.steps}
-    folder.write_json("status.json", about | {"state": "running"})
-    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+    status = Status(Tracker(config, folder.path, command))
     try:
-        yield status
+        with marking(folder, status, command=command, steps=config.train.steps):
+            yield status
+    finally:
+        with contextlib.suppress(OSError):
+            write_report(folder.path)
+        status.tracker.finish(failed=status.state in ("failed", "mismatch", "undecided"))
+
+
+@contextlib.contextmanager
+def marking(folder: RunFolder, status: Status, **about: Any) -> Iterator[None]:
+    """Writes status.json at the start and at the end."""
+    about, error = {"format": 1, **about}, None
+    folder.write_json("status.json", about | {"state": "running"})
+    try:
+        with kept_fresh(folder.path / "status.json"):
+            yield
     except BaseException as caught:
         status.state, error = "interrupted" if isinstance(caught, KeyboardInterrupt) else "failed", str(caught) or None
         raise
     finally:
-        ended.set()
         with contextlib.suppress(OSError):  # a full disk must not hide the run's own error
             folder.write_json("status.json", about | {"state": status.state, "error": error})
-            write_report(folder.path)
-        status.tracker.finish(failed=status.state in ("failed", "mismatch", "undecided"))

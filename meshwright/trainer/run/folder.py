@@ -18,6 +18,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.trainer.job.job import Job
 from meshwright.trainer.planner.forecast import Forecast
+from meshwright.trainer.planner.prepare import PlannedJob
 from meshwright.trainer.runtime.events import Row
 
 _METRICS = "metrics.jsonl"
@@ -68,7 +69,10 @@ class RunFolder:
         """Saves the config with every automatic value settled, and the plan with its predictions."""
         self._write_config(job.config)
         predicted = (forecast or Forecast.of(job.config, job.plan)).to_json()
-        self.write_json("plan.json", job.plan.to_json() | {"notices": job.notices, "predicted": predicted})
+        search = job.ranking.to_json() if isinstance(job, PlannedJob) and job.ranking else None
+        self.write_json(
+            "plan.json", job.plan.to_json() | {"notices": job.notices, "predicted": predicted, "search": search}
+        )
 
     def predicted(self) -> dict[str, Any]:
         return json.loads((self.path / "plan.json").read_bytes())["predicted"]

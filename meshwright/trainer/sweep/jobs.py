@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from meshwright.conf.compose import text_override
+from meshwright.trainer.report.heartbeat import kept_fresh
 
 _RECORD = "job.json"
 _DONE = ("finished", "planned", "match", "mismatch", "undecided")  # running these again would give the same
@@ -83,7 +84,8 @@ class Sweep:
         record = JobRecord(self.command, varied, invocation=self.invocation)
         record.write(folder)
         named = [text_override("wandb.group", self.folder.name), *words, text_override("run.dir", str(folder))]
-        status, errors, interrupted = self._spawn(named)
+        with kept_fresh(folder / _RECORD):
+            status, errors, interrupted = self._spawn(named)
         record.state, record.error = self._outcome(status, errors, folder)
         record.state = "interrupted" if interrupted and status else record.state
         record.write(folder)

@@ -1,21 +1,22 @@
 """A sweep's results, for the terminal and as CSV."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from meshwright.trainer.planner.units import size_text
 from meshwright.trainer.report.console import table
 from meshwright.trainer.report.dashboard.catalog import Run
 from meshwright.trainer.sweep.jobs import JobRecord
 
-_FIGURES = {
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "loss": ("loss", lambda loss: f"{loss:.4f}"),
     "val_loss": ("validation", lambda loss: f"{loss:.4f}"),
     "tokens_per_s": ("tokens/s", lambda speed: f"{speed:,.0f}"),
-    "peak_memory_bytes": ("peak memory", lambda size: f"{size / 2**20:,.0f} MiB"),
+    "peak_memory_bytes": ("peak memory", size_text),
 }
 
 

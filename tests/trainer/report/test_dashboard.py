@@ -8,21 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from pages import LOSS_LINES, until, write_run
 from support import SMALL_RUN, layout
 
 from meshwright.cli import run
-from meshwright.trainer.report.dashboard.catalog import MOST_POINTS, Catalog
+from meshwright.trainer.report.dashboard.catalog import Catalog
+from meshwright.trainer.report.dashboard.metrics import MOST_POINTS
 
 MARKUP = "<img src=x onerror=console.error(1)><b>&amp;"
 QUICK = (*SMALL_RUN, "checkpoint.keep=0")
-
-
-def write_run(folder, steps=3, **documents):
-    Path(folder).mkdir(parents=True)
-    rows = ({"step": step, "loss": 10 / step, "tokens_per_s": 100.0} for step in range(1, steps + 1))
-    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for name, content in documents.items():
-        Path(folder, f"{name}.json").write_text(json.dumps(content))
 
 
 def get(server, path, method="GET", **headers):
@@ -30,18 +24,6 @@ def get(server, path, method="GET", **headers):
     connection.request(method, path, headers=headers)
     response = connection.getresponse()
     return response.status, response.read().decode()
-
-
-def until(page, expression):
-    """Polls from outside, as the page's own policy forbids evaluating text."""
-    for _ in range(1200):
-        if found := page.evaluate(expression):
-            return found
-        page.wait_for_timeout(100)
-    raise AssertionError(f"never true: {expression}")
-
-
-LOSS_LINES = "(document.getElementById('chart-loss')?.data ?? []).filter((trace) => trace.mode !== 'markers')"
 
 
 def test_a_real_run_appears_grows_and_overlays_with_no_reload(server, browse):
@@ -140,7 +122,7 @@ def test_a_run_whose_heartbeat_stopped_has_died():
     assert [each["status"] for each in Catalog(Path("runs")).listing()["runs"]] == ["running", "died"]
 
 
-@pytest.mark.parametrize("arguments", [["nowhere"], ["--port", "99999"]])
+@pytest.mark.parametrize("arguments", [[__file__], ["--port", "99999"]])
 def test_a_bad_folder_or_port_is_refused(arguments, capsys):
     assert run(["dashboard", *arguments]) == 2
     assert arguments[-1] in capsys.readouterr().err

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import json
-import math
 import os
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +11,18 @@ from typing import Any
 
 import yaml
 
-Json = dict[str, Any]
+from meshwright.conf.spelling import command_line
+from meshwright.trainer.report.dashboard import metrics
 
-MOST_POINTS = 2000  # of one curve
-STALE_AFTER_S = 60  # a live run touches its status far more often
-_TAIL_BYTES = 1 << 13
-_FILES = ("metrics.jsonl", "status.json", "plan.json", "comparison.json", "job.json", "config.yaml", "timeline.json")
+Json = dict[str, Any]
+Stamp = tuple[int, int]  # when a file changed, in nanoseconds, and its size
+
+STALE_AFTER_S = 60  # a live run touches its status far more often, and so does a sweep its job's record
+_FILES = (
+    *("metrics.jsonl", "status.json", "plan.json", "comparison.json", "job.json", "eval.json"),
+    *("config.yaml", "timeline.json"),
+)
 _NOT_RUNS = {"checkpoints", "wandb", "fetched", "node_modules", "__pycache__"}
-_CURVES = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "peak_memory_bytes", "loss_difference")
 
 
 class Catalog:
@@ -33,13 +35,14 @@ class Catalog:
         found = {}
         for folder, children, files in os.walk(self.root):
             children[:] = sorted(name for name in children if name not in _NOT_RUNS and not name.startswith("."))
-            if not set(files).isdisjoint(_FILES[:5]):
+            if not set(files).isdisjoint(_FILES[:6]):
                 run = Run(self.root, Path(folder))
                 found[run.id] = run
         return found
 
-    def listing(self) -> Json:
-        return {"title": self.root.name, "runs": [run.summary() for run in self.runs().values()]}
+    def listing(self, with_settings: bool = False) -> Json:
+        runs = [run.summary() | ({"config": run.settings()} if with_settings else {}) for run in self.runs().values()]
+        return {"title": self.root.name, "runs": runs}
 
 
 class Run:
@@ -47,41 +50,57 @@ class Run:
         self.root, self.folder, self.id = root, folder, folder.relative_to(root).as_posix()
 
     def summary(self) -> Json:
-        """Reads only the end of the metrics, so its cost does not grow with the run."""
-        status, plan, job = map(self._document, ("status.json", "plan.json", "job.json"))
-        stamps = [self._stamp(name) for name in _FILES]
-        rows = list(self._rows(tail=True))
-        speeds = [row["tokens_per_s"] for row in rows[-20:] if row.get("tokens_per_s") is not None]
-        last = {key: value for row in rows for key, value in row.items()}
+        """Its cost does not grow with the run."""
+        status, plan, job, score = map(self._document, ("status.json", "plan.json", "job.json", "eval.json"))
+        stamps, figures = [self._stamp(name) for name in _FILES], _figures(Path(), (0, 0))
+        with contextlib.suppress(OSError, RuntimeError):
+            figures = _figures(self._path("metrics.jsonl"), stamps[0])
+        state, error = self._state(status, job, bool(figures["step"] or score))
+        name = self.root.name if self.id == "." else self.id
         return {
             "id": self.id,
-            "name": self.root.name if self.id == "." else self.id,
+            "name": f"{name} ({status['label']})" if status.get("label") else name,
             "version": repr(stamps),
-            "command": status.get("command") or job.get("command") or ("train" if rows else "plan"),
-            "status": self._state(status, job, bool(rows)),
-            "error": job.get("error") or status.get("error"),
+            "command": status.get("command") or job.get("command") or _implied_command(figures, score),
+            "status": state,
+            "error": error,
             "varied": job.get("varied"),
             "mesh": plan.get("mesh"),
+            "engine": plan.get("engine"),
             "steps": status.get("steps"),
             "modified": max(stamp[0] for stamp in stamps) / 1e9,
-            "tokens_per_s": statistics.median(speeds) if speeds else None,
-            **{key: last.get(key) for key in ("step", "loss", "val_loss", "peak_memory_bytes", "mfu")},
+            **figures,
+            **({"val_loss": score.get("loss")} if score else {}),
         }
 
-    def detail(self) -> Json:
-        rows = list(self._rows())
+    def settings(self) -> dict[str, str]:
+        return dict(_flatten(self._document("config.yaml")))
+
+    def detail(self, zoom: metrics.Span | None = None) -> Json:
+        """The curves have more points within `zoom`."""
+        summary, config = self.summary(), self._document("config.yaml")
+        curves: Json = {key: {"x": [], "y": []} for key in metrics.CURVES}
+        with contextlib.suppress(OSError, RuntimeError):
+            curves = metrics.history(self._path("metrics.jsonl")).curves(zoom)
         return {
-            **self.summary(),
-            "curves": {key: _curve(rows, key) for key in _CURVES},
-            "config": dict(_flatten(self._document("config.yaml"))),
+            **summary,
+            "curves": curves,
+            "config": self.settings(),
+            "repeat": command_line(str(summary["command"]), config) if config else None,
+            "plan_version": repr(self._stamp("plan.json")),
             **{name: self._document(f"{name}.json") or None for name in ("plan", "timeline", "comparison")},
         }
 
-    def _state(self, status: Json, job: Json, has_rows: bool) -> str:
-        if status.get("state") == "running":
-            alive = time.time() - self._stamp("status.json")[0] / 1e9 < STALE_AFTER_S
-            return "running" if alive and job.get("state", "running") == "running" else job.get("state", "died")
-        return status.get("state") or job.get("state") or ("finished" if has_rows else "planned")
+    def _state(self, status: Json, job: Json, has_results: bool) -> tuple[str, str | None]:
+        """And the error. Either the run's own status or its sweep's record may be left from an earlier attempt."""
+        status_time, job_time = (self._stamp(name)[0] / 1e9 for name in ("status.json", "job.json"))
+        has_ended = job.get("state") != "running"
+        if job and (not status or (job_time >= status_time if has_ended else status_time < job.get("began", 0))):
+            status, status_time = job, job_time
+        state = status.get("state") or ("finished" if has_results else "planned")
+        return "died" if state == "running" and time.time() - status_time > STALE_AFTER_S else state, status.get(
+            "error"
+        )
 
     def _path(self, name: str) -> Path:
         path = (self.folder / name).resolve()
@@ -89,7 +108,7 @@ class Run:
             raise FileNotFoundError(path)
         return path
 
-    def _stamp(self, name: str) -> tuple[int, int]:
+    def _stamp(self, name: str) -> Stamp:
         try:
             found = (self.folder / name).lstat()
         except OSError:
@@ -102,31 +121,28 @@ class Run:
         except (OSError, ValueError, RuntimeError, yaml.YAMLError):
             return {}
 
-    def _rows(self, tail: bool = False) -> Iterator[Json]:
-        try:
-            with self._path("metrics.jsonl").open("rb") as file:
-                file.seek(max(0, self._stamp("metrics.jsonl")[1] - _TAIL_BYTES) if tail else 0)
-                lines = file.readlines()
-        except (OSError, RuntimeError):
-            return
-        for line in lines:
-            with contextlib.suppress(ValueError, AttributeError):  # the first of a tail, or one still being written
-                row = {key: _number(value) for key, value in json.loads(line).items()}
-                if row.get("step") is not None:
-                    yield row
+
+@functools.lru_cache(maxsize=4096)
+def _figures(path: Path, stamp: Stamp) -> Json:
+    rows = metrics.recent_rows(path) if stamp[1] else []
+    return {
+        **{key: rows[-1].get(key) if rows else None for key in ("step", "loss", "peak_memory_bytes", "digest")},
+        **{key: metrics.typical(rows, key) for key in ("tokens_per_s", "mfu")},
+        "val_loss": metrics.last_validation(path).loss() if rows else None,
+    }
+
+
+def _implied_command(figures: Json, score: Json) -> str:
+    return "train" if figures["step"] else "eval" if score else "plan"
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(path: Path, stamp: tuple[int, int]) -> Json:
+def _parse(path: Path, stamp: Stamp) -> Json:
     content: Any = path.read_bytes()
     if path.suffix == ".yaml":
         content = json.dumps(yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), default=str)
     parsed = json.loads(content, parse_constant=lambda _: None)
     return parsed if isinstance(parsed, dict) else {}
-
-
-def _number(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _flatten(config: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -135,14 +151,3 @@ def _flatten(config: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)
-
-
-def _curve(rows: list[Json], key: str) -> Json:
-    """A long curve keeps the lowest and highest point of each stretch, so that no spike is lost."""
-    points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
-    if len(points) > MOST_POINTS:
-        size = math.ceil(2 * len(points) / (MOST_POINTS - 2))
-        stretches = [points[start : start + size] for start in range(0, len(points), size)]
-        extremes = (pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max))
-        points = sorted({points[0], *extremes, points[-1]})
-    return {"x": [step for step, _ in points], "y": [value for _, value in points]}

@@ -28,8 +28,8 @@ class DashboardServer(ThreadingHTTPServer):
 
 
 def open_dashboard(folder: Path, port: int | None = None) -> DashboardServer:
-    """With no port given, takes the default, or any free one if that is in use."""
-    if not folder.is_dir():
+    """With no port given, takes the default, or any free one if that is in use. The folder need not exist yet."""
+    if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. Name one that holds runs, as in: meshwright dashboard outputs")
     if port is None:
         with contextlib.suppress(OSError):
@@ -48,13 +48,17 @@ class _Handler(BaseHTTPRequestHandler):
         if self.headers.get("Host", "").rsplit(":", 1)[0] not in ("127.0.0.1", "localhost"):
             return self.send_error(HTTPStatus.FORBIDDEN, "Open the dashboard as 127.0.0.1 or localhost")
         url, catalog = urlsplit(self.path), self.server.catalog
+        query = parse_qs(url.query)
         if url.path in self.server.pages:
             return self._send(*self.server.pages[url.path])
         if url.path == "/api/runs":
-            return self._send("application/json", json.dumps(catalog.listing()))
+            return self._send("application/json", json.dumps(catalog.listing("settings" in query)))
         if url.path == "/api/details":
-            runs, wanted = catalog.runs(), parse_qs(url.query).get("id", [])
-            return self._send("application/json", json.dumps([runs[name].detail() for name in wanted if name in runs]))
+            runs, zoom = catalog.runs(), None
+            with contextlib.suppress(KeyError, ValueError):
+                zoom = float(query["from"][0]), float(query["to"][0])
+            details = [runs[name].detail(zoom) for name in query.get("id", []) if name in runs]
+            return self._send("application/json", json.dumps(details))
         return self.send_error(HTTPStatus.NOT_FOUND)
 
     def _send(self, kind: str, text: str) -> None:

@@ -1,90 +1,66 @@
 "use strict";
-// The table of runs, what is picked, and keeping both current.
+// What is picked, zoomed, sorted and filtered, which the address keeps; and keeping the page current.
 
 const POLL_MS = 1000;
 const saved = byId("saved") && JSON.parse(byId("saved").textContent); // in a report, all of the data
-const state = { runs: [], details: new Map(), picked: new Map(), focus: null, sort: { key: "modified", rising: false }, touched: false, drawn: {} };
+const state = { runs: [], details: new Map(), picked: new Map(), appeared: new Map() };
 
-const COLUMNS = [
-  { key: "name", title: "Run", className: "name", cell: nameCell },
-  { key: "command", title: "Command" },
-  { key: "status", title: "Status", cell: (run) => pill(run.status) },
-  { key: "mesh", title: "dp × mp × pp", format: formats.mesh, value: (run) => run.mesh && formats.mesh(run.mesh) },
-  { key: "step", title: "Step", className: "number", cell: (run) => [run.step, run.step && run.steps].map(formats.whole).filter(Boolean).join(" / ") },
-  { key: "loss", title: "Loss", className: "number", format: formats.loss },
-  { key: "val_loss", title: "Validation", className: "number", format: formats.loss },
-  { key: "tokens_per_s", title: "Tokens/s", className: "number", format: formats.whole },
-  { key: "mfu", title: "MFU", className: "number", format: formats.percent },
-  { key: "peak_memory_bytes", title: "Peak memory", className: "number", format: formats.bytes },
-];
-
-function nameCell(run) {
-  const colour = state.picked.get(run.id);
-  const box = element("input", { type: "checkbox", checked: Boolean(colour), ariaLabel: `Show ${run.name}`, style: { accentColor: colour ?? "" } });
-  return [box, " ", run.name, run.error ? element("small", {}, String(run.error).split("\n")[0]) : null];
+function readAddress() {
+  const kept = new URLSearchParams(location.hash.slice(1));
+  const zoom = (kept.get("zoom") ?? "").split(",").map(Number);
+  kept.getAll("run").forEach(pick);
+  state.touched = kept.has("run");
+  state.focus = kept.get("inside");
+  state.zoom = zoom.length === 2 && zoom.every(Number.isFinite) ? zoom : null;
+  state.sort = { key: kept.get("sort") ?? "appeared", rising: kept.has("rising") };
+  byId("filter").value = kept.get("filter") ?? "";
 }
 
-function sorted(runs) {
-  const { key, rising } = state.sort;
-  const value = COLUMNS.find((column) => column.key === key)?.value ?? ((run) => run[key]);
-  const order = (a, b) => (typeof a === "number" ? a - b : String(a).localeCompare(String(b), "en", { numeric: true }));
-  const missing = (run) => value(run) === null || value(run) === undefined;
-  return [...runs].sort((a, b) => missing(a) - missing(b) || (missing(a) ? 0 : order(value(a), value(b)) * (rising ? 1 : -1)));
+function writeAddress() {
+  const { picked, focus, zoom, sort, touched } = state;
+  const runs = picked.size ? [...picked.keys()] : touched ? [""] : [];
+  const others = { inside: focus, zoom, sort: sort.key !== "appeared" && sort.key, rising: sort.rising, filter: byId("filter").value };
+  const kept = new URLSearchParams([...runs.map((id) => ["run", id]), ...Object.entries(others).filter(([, given]) => given)]);
+  history.replaceState(null, "", `#${kept}`);
 }
 
-// Redrawing what has not changed would reset scrolling, focus and text selection.
-function whenChanged(name, content, draw) {
-  const now = JSON.stringify(content);
-  if (state.drawn[name] !== now) draw();
-  state.drawn[name] = now;
+function change(changes) {
+  Object.assign(state, changes);
+  writeAddress();
+  showTable();
+  loadPicked().then(showPicked, showOffline);
 }
 
 function showTable() {
-  const filter = byId("filter").value.toLowerCase();
-  const runs = sorted(state.runs.filter((run) => `${run.name} ${run.status} ${run.command}`.toLowerCase().includes(filter)));
   byId("empty").hidden = state.runs.length > 0;
-  byId("count").textContent = state.runs.length ? `${state.picked.size} of ${state.runs.length} picked; click a row to overlay it` : "";
-  whenChanged("table", [runs.map((run) => [run.id, run.version, run.status]), state.sort, [...state.picked]], () => {
-    const headers = COLUMNS.map(({ key, title, className = "" }) => {
-      const ariaSort = state.sort.key === key ? (state.sort.rising ? "ascending" : "descending") : "none";
-      return element("th", { className, ariaSort }, element("button", { onclick: () => sortBy(key) }, title));
-    });
-    const rows = runs.map((run) => {
-      const cells = COLUMNS.map(({ key, className = "", cell, format = String }) => element("td", { className }, cell ? cell(run) : format(run[key])));
-      return element("tr", { className: state.picked.has(run.id) ? "picked" : "", onclick: () => toggle(run.id) }, cells);
-    });
-    byId("runs").replaceChildren(element("thead", {}, element("tr", {}, headers)), element("tbody", {}, rows));
-  });
+  const count = state.runs.length ? `${state.picked.size} of ${state.runs.length} picked; click a row to overlay it` : "";
+  whenChanged(byId("count"), count, (target) => target.replaceChildren(count));
+  showRows(sorted(state.runs.filter((run) => passesFilter(run, byId("filter").value)), state.sort), state, toggle);
 }
 
 function showPicked() {
   const runs = [...state.picked].filter(([id]) => state.details.has(id)).map(([id, colour]) => ({ ...state.details.get(id), colour }));
-  whenChanged("curves", runs.map((run) => [run.id, run.version, run.colour]), () => {
-    showCurves(runs);
-    showComparisons(runs);
-  });
-  whenChanged("config", runs.map((run) => [run.id, run.config, run.colour]), () => showConfigDifferences(runs));
-  showInside(runs, state.focus, (id) => {
-    state.focus = id;
-    showPicked();
-  });
-}
-
-function sortBy(key) {
-  state.sort = { key, rising: state.sort.key === key ? !state.sort.rising : true };
-  showTable();
+  const colours = [runs.map((run) => [run.id, run.colour]), themed("card")];
+  whenChanged(byId("charts"), [colours, state.zoom, runs.map((run) => run.loadedAs)], () => showCurves(runs, state.zoom, (zoom) => change({ zoom })));
+  whenChanged(byId("comparison"), [colours, runs.map((run) => run.comparison && run.version)], () => showComparisons(runs));
+  whenChanged(byId("config"), [colours, runs.map((run) => run.config)], () => showConfigDifferences(runs));
+  showInside(runs, state.focus, (focus) => change({ focus }));
 }
 
 function pick(id) {
   const used = [...state.picked.values()];
-  state.picked.set(id, COLOURS.find((colour) => !used.includes(colour)) ?? COLOURS[used.length % COLOURS.length]);
+  if (!state.picked.has(id)) state.picked.set(id, COLOURS.find((colour) => !used.includes(colour)) ?? COLOURS[used.length % COLOURS.length]);
+}
+
+function pickWithStrategies(run) {
+  pick(run.id);
+  for (let index = 0; state.runs.some(({ id }) => id === strategyId(run, index)); index++) pick(strategyId(run, index));
 }
 
 function toggle(id) {
-  state.touched = true;
-  if (!state.picked.delete(id)) pick((state.focus = id));
-  showTable();
-  loadPicked().then(showPicked, showOffline);
+  const isNew = !state.picked.delete(id);
+  if (isNew) pickWithStrategies({ id });
+  change({ touched: true, zoom: null, focus: isNew ? id : state.focus });
 }
 
 const getJson = async (url) => (await fetch(url)).json();
@@ -92,32 +68,37 @@ const getJson = async (url) => (await fetch(url)).json();
 const chartsLoaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
 async function loadPicked() {
-  const stale = state.runs.filter((run) => state.picked.has(run.id) && state.details.get(run.id)?.version !== run.version);
-  const query = new URLSearchParams(stale.map((run) => ["id", run.id]));
+  const range = state.zoom ? [["from", state.zoom[0]], ["to", state.zoom[1]]] : [];
+  const stamp = (run) => `${run.version} ${range}`;
+  const stale = state.runs.filter((run) => state.picked.has(run.id) && state.details.get(run.id)?.loadedAs !== stamp(run));
+  const query = new URLSearchParams([...stale.map((run) => ["id", run.id]), ...range]);
   const details = saved || !stale.length ? stale : await getJson(`/api/details?${query}`);
   await chartsLoaded;
-  for (const detail of details) state.details.set(detail.id, detail);
+  for (const detail of details) state.details.set(detail.id, { ...detail, loadedAs: stamp(detail) });
 }
 
 async function refresh() {
-  const { title, runs } = saved || (await getJson("/api/runs"));
-  state.runs = runs;
-  byId("title").textContent = title;
+  const { title, runs } = saved || (await getJson(byId("filter").value ? "/api/runs?settings=1" : "/api/runs"));
+  for (const run of runs) if (!state.appeared.has(run.id)) state.appeared.set(run.id, run.modified);
+  state.runs = runs.map((run) => ({ ...run, appeared: state.appeared.get(run.id) })); // live runs would keep changing places
+  whenChanged(byId("title"), title, (target) => target.replaceChildren(title));
   document.title = `${title} · Meshwright`;
   for (const id of state.picked.keys()) if (!runs.some((run) => run.id === id)) state.picked.delete(id);
   if (!state.touched && !state.picked.size) {
-    const worthShowing = sorted(runs).filter((run) => run.mesh || run.step || run.id === ".");
-    for (const run of worthShowing.slice(0, saved ? COLOURS.length : 1)) pick(run.id);
+    const worthShowing = sorted(state.runs, state.sort).filter((run) => run.mesh || run.step || run.command === "compare");
+    worthShowing.slice(0, saved ? COLOURS.length : 1).forEach(pickWithStrategies);
   }
   showTable();
   await loadPicked();
   showPicked();
-  byId("connection").replaceChildren(pill(saved ? "report" : "live"));
+  showConnection(saved ? "report" : "live");
 }
+
+const showConnection = (text) => whenChanged(byId("connection"), text, (target) => target.replaceChildren(pill(text)));
 
 function showOffline(error) {
   if (!(error instanceof TypeError && /fetch|load/i.test(error.message))) console.error(error);
-  byId("connection").replaceChildren(pill("offline"));
+  showConnection("offline");
 }
 
 async function poll() {
@@ -125,9 +106,8 @@ async function poll() {
   if (!saved) setTimeout(poll, POLL_MS);
 }
 
-byId("filter").addEventListener("input", showTable);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-  state.drawn = {};
-  showPicked();
-});
+readAddress();
+buildTable((key) => change({ sort: { key, rising: state.sort.key === key ? !state.sort.rising : true } }));
+byId("filter").addEventListener("input", () => change({}));
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", showPicked);
 poll();

@@ -1,8 +1,7 @@
 "use strict";
-// The views that overlay the picked runs: curves, comparisons and config differences.
+// The views that overlay the picked runs: curves and config differences.
 
 const COLOURS = ["#4263eb", "#f08c00", "#0ca678", "#e64980", "#7950f2", "#15aabf", "#a9852b", "#fa5252", "#74b816", "#868e96"];
-const EXACT = 1e-10; // where no difference at all is drawn, as a log axis has no zero
 const CHARTS = [
   { key: "loss", title: "Loss", note: "dots are validation", large: true },
   { key: "tokens_per_s", title: "Tokens a second", axis: { rangemode: "tozero" } },
@@ -10,12 +9,15 @@ const CHARTS = [
   { key: "grad_norm", title: "Gradient norm" },
   { key: "lr", title: "Learning rate", axis: { rangemode: "tozero", exponentformat: "e" } },
   { key: "loss_difference", title: "Loss minus the baseline's", optional: true, axis: { exponentformat: "e" } },
+  { key: "z_loss", title: "z loss", optional: true },
+  { key: "balance", title: "Balance loss", optional: true },
+  { key: "expert_load", title: "Busiest expert's load", note: "1 is even", optional: true },
 ];
 
 // Plotly reads a subset of HTML in labels.
 const plain = (text) => String(text).replace(/[&<>]/g, (mark) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[mark]);
 
-function plot(target, traces, axis = {}) {
+function plot(target, traces, axis = {}, zoom = null, revision = "") {
   const grid = { gridcolor: themed("line"), zeroline: false, automargin: true };
   const layout = {
     margin: { l: 8, r: 8, t: 6, b: 8 },
@@ -24,9 +26,9 @@ function plot(target, traces, axis = {}) {
     plot_bgcolor: "transparent",
     showlegend: false,
     hovermode: "x unified",
-    hoverlabel: { bgcolor: themed("card"), namelength: 48 },
-    uirevision: "keep the zoom while the data grows",
-    xaxis: grid,
+    hoverlabel: { bgcolor: themed("card"), namelength: -1 },
+    uirevision: `${revision} ${zoom}`,
+    xaxis: zoom ? { ...grid, range: [...zoom] } : grid,
     yaxis: { ...grid, ...axis },
   };
   Plotly.react(target, traces, layout, { displayModeBar: false, responsive: true });
@@ -42,51 +44,42 @@ function plotBox(parent, id, className, ...heading) {
   return byId(id);
 }
 
-function showCurves(runs) {
+// What tells long names apart: without the start that they all share.
+function shortNames(names) {
+  const parts = names.map((name) => name.split(/(?<=[/+])/));
+  const shared = Math.max(0, parts[0].findIndex((part, at) => parts.some((other) => other[at] !== part || other.length === at + 1)));
+  return parts.map((each) => each.slice(shared).join(""));
+}
+
+function validationDots(label, colour, curves) {
+  const symbols = ["circle", "diamond", "square", "triangle-up", "cross"];
+  const sets = Object.entries(curves).filter(([key, curve]) => key.startsWith("val_loss") && curve.x.length);
+  return sets.map(([key, { x, y }], index) => {
+    const marker = { color: colour, size: 9, symbol: symbols[index % symbols.length], line: { color: themed("card"), width: 1.5 } };
+    return line(`${label} (${key.replace("val_loss", "validation").replace("/", ": ")})`, colour, x, y, { mode: "markers", marker });
+  });
+}
+
+function showCurves(runs, zoom, onZoom) {
   const drawn = runs.filter((run) => run.curves.loss.x.length);
-  byId("charts").hidden = !drawn.length;
-  for (const { key, title, note, large, optional, scale = 1, axis } of drawn.length ? CHARTS : []) {
+  byId("charts").hidden = byId("legend").hidden = !drawn.length;
+  if (!drawn.length) return;
+  const labels = shortNames(drawn.map((run) => run.name));
+  const entries = drawn.map(({ colour, name }) => [colour, name]);
+  whenChanged(byId("legend"), entries, (legend) => legend.replaceChildren(...entries.map(([colour, name]) => element("span", {}, swatch(colour), name))));
+  for (const { key, title, note, large, optional, scale = 1, axis } of CHARTS) {
     const heading = element("h2", {}, title, " ", note && hint(`· ${note}`));
     const target = plotBox(byId("charts"), `chart-${key}`, large ? "card large" : "card", heading);
-    const traces = drawn.map(({ name, colour, curves }) => line(name, colour, curves[key].x, curves[key].y.map((y) => y * scale)));
-    for (const { name, colour, curves } of key === "loss" ? drawn : []) {
-      const dots = { mode: "markers", marker: { color: colour, size: 9, line: { color: themed("card"), width: 1.5 } } };
-      if (curves.val_loss.x.length) traces.push(line(`${name} (validation)`, colour, curves.val_loss.x, curves.val_loss.y, dots));
-    }
+    const traces = drawn.map(({ colour, curves }, at) => line(labels[at], colour, curves[key].x, curves[key].y.map((y) => y && y * scale)));
+    if (key === "loss") traces.push(...drawn.flatMap(({ colour, curves }, at) => validationDots(labels[at], colour, curves)));
     target.parentElement.hidden = Boolean(optional) && traces.every((trace) => !trace.x.length);
-    if (!target.parentElement.hidden) plot(target, traces, axis);
-  }
-}
-
-function describeVerdict({ label, matches, finding, worst_tensor: worst, drift, weight_difference: weights, tolerance, divergence: where, colour }) {
-  const facts = [];
-  if (worst) {
-    const size = typeof worst.difference === "number" ? `differs by ${formats.tiny(worst.difference)} (limit ${formats.tiny(worst.limit)})` : "is not finite";
-    facts.push(`the worst tensor is the ${worst.kind} of ${worst.tensor}, which ${size}`);
-  }
-  if (typeof drift?.weights === "number") facts.push(`running freely, the final weights drift by ${formats.tiny(drift.weights)}`);
-  if (!drift && typeof weights === "number") facts.push(`final weights differ by ${formats.tiny(weights)} (limit ${formats.tiny(tolerance.weights)})`);
-  if (where?.tensor) facts.push(`first parts at step ${where.step}, in ${where.tensor}`);
-  if (where?.cause) facts.push(`caused by the pass ${where.cause}`);
-  return element("p", {}, swatch(colour), label, " ", pill(finding ?? (matches ? "match" : "mismatch")), " ", hint(facts.join("; ")));
-}
-
-function showComparisons(runs) {
-  const verdicts = runs.flatMap((run) =>
-    (run.comparison?.runs ?? []).map((each, index) => ({ ...each, colour: COLOURS[(COLOURS.indexOf(run.colour) + index) % COLOURS.length] })),
-  );
-  byId("comparison").hidden = !verdicts.length;
-  if (!verdicts.length) return;
-  byId("verdicts").replaceChildren(...verdicts.map(describeVerdict));
-  for (const [key, title] of [["loss", "Loss"], ["grad_norm", "Gradient norm"]]) {
-    const target = plotBox(byId("differences"), `difference-${key}`, "", element("h3", {}, `${title}, relative. The dashed line is the limit.`));
-    const traces = verdicts.flatMap(({ label, colour, differences, tolerance }) => {
-      const steps = differences.map((row) => row.step);
-      const gaps = differences.map((row) => (typeof row[key] === "number" ? Math.max(row[key], EXACT) : null));
-      const dashed = { mode: "lines", line: { color: themed("bad"), width: 1, dash: "dash" } };
-      return [line(label, colour, steps, gaps), line("limit", colour, steps, steps.map(() => tolerance[key]), dashed)];
+    if (target.parentElement.hidden) continue;
+    plot(target, traces, axis, zoom, drawn.map((run) => run.id).join());
+    target.removeAllListeners("plotly_relayout");
+    target.on("plotly_relayout", (change) => {
+      if (change["xaxis.autorange"]) onZoom(null);
+      if ("xaxis.range[0]" in change) onZoom([change["xaxis.range[0]"], change["xaxis.range[1]"]]);
     });
-    plot(target, traces, { type: "log", exponentformat: "e", dtick: 1 });
   }
 }
 

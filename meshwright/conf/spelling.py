@@ -1,0 +1,56 @@
+"""Spells a saved config as the command that gives it again."""
+
+import functools
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from meshwright.conf.compose import quoted
+from meshwright.conf.schema import Config
+
+_SETTLED_BY = {"train.steps": ("epochs", "tokens"), "optim.warmup_steps": ("warmup_fraction",)}
+_OF_ONE_RUN = ("run.dir", "checkpoint.resume")
+
+
+def command_line(command: str, config: Mapping[str, Any]) -> str:
+    usual = _defaults()
+    if config.get("passes") == usual["passes"]:
+        return shlex.join(["meshwright", command, *_overrides(config, usual, "")])
+    return shlex.join(["meshwright", command, "passes=none", *_overrides(config, usual | {"passes": {}}, "")])
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    """What `load_config` gives with no override. Hydra is global, so a server's threads must do without it."""
+    files = {"model": "model/gpt2_tiny", "passes": "passes/default", "rules": "rules/gpt2"}
+    groups = {key: yaml.safe_load(Path(__file__).parent.joinpath(f"{name}.yaml").read_bytes()) for key, name in files.items()}
+    return Config.model_validate(groups).model_dump(mode="json")
+
+
+def _overrides(section: Mapping[str, Any], usual: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for name, given in section.items():
+        key = prefix + name
+        if key in _OF_ONE_RUN or any(map(section.get, _SETTLED_BY.get(key, ()))):
+            continue
+        if isinstance(given, dict) and given and key != "model.args":
+            yield from _overrides(given, usual.get(name) or {}, f"{key}.")
+        elif name not in usual or given != usual[name]:
+            yield f"{key}={_spelled(given)}"
+
+
+def _spelled(given: Any) -> str:
+    if isinstance(given, dict):
+        return "{" + ",".join(f"{key}:{_spelled(each)}" for key, each in given.items()) + "}"
+    if isinstance(given, list):
+        return f"[{','.join(map(_spelled, given))}]"
+    if isinstance(given, str):
+        return (
+            given
+            if given.isidentifier() and given.lower() not in ("true", "false", "null", "inf", "nan")
+            else quoted(given)
+        )
+    return json.dumps(given).replace("Infinity", "inf")
