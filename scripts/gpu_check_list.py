@@ -34,6 +34,8 @@ MODELS = {
     "window": f"{LLAMA} model._target_=transformers.MistralForCausalLM model.args.sliding_window=5",
     "soft cap": f"{LLAMA} model._target_=transformers.Gemma2ForCausalLM model.args.sliding_window=5 "
     "model.args.attn_logit_softcapping=0.5 model.args.final_logit_softcapping=2.0 model.args.query_pre_attn_scalar=4",
+    "experts": f"{LLAMA} model._target_=transformers.MixtralForCausalLM",
+    "exact": "passes.exact.enabled=true model.dropout=0.1 model.n_head=2 model.n_embd=128",
     "mask": f"model._target_={__name__}.MaskedAttention",
 }
 COMPARISONS = {
@@ -54,9 +56,14 @@ COMPARISONS = {
         "launcher=processes",
     ],
     "gpt2 with wide heads": [BF16, f"{BF16} run.deterministic=true"],
-    "llama": [MESH, f"{MESH} {BF16} passes.sharding.stage=3", f"parallel.mp=2 {FAST}", f"{FAST} {BF16}"],
+    "llama": [
+        *(MESH, f"{MESH} {BF16} passes.sharding.stage=3", f"parallel.mp=2 {FAST}", f"{FAST} {BF16}"),
+        *(f"parallel.cp=2 {BF16}", f"data.packing=documents model.lora.rank=8 {BF16}", f"{MESH} optim.name=muon"),
+    ],
     "window": ["parallel.mp=2", f"{FAST} {BF16}"],
     "soft cap": ["parallel.mp=2", f"{FAST} {BF16}"],
+    "experts": ["parallel.dp=2 parallel.ep=2 loss.balance=0.01"],
+    "exact": [MESH, f"parallel.dp=3 passes.sharding.stage=3 {BF16}"],  # a match includes one device's bits
     "mask": ["data.seq_len=32", f"data.seq_len=32 {BF16}", f"data.seq_len=13 {BF16}"],  # kernels want multiples of 8
 }
 GPU_COMPARISONS = {

@@ -27,7 +27,9 @@ def command_line(command: str, config: Mapping[str, Any]) -> str:
 def _defaults() -> dict[str, Any]:
     """What `load_config` gives with no override. Hydra is global, so a server's threads must do without it."""
     files = {"model": "model/gpt2_tiny", "passes": "passes/default", "rules": "rules/gpt2"}
-    groups = {key: yaml.safe_load(Path(__file__).parent.joinpath(f"{name}.yaml").read_bytes()) for key, name in files.items()}
+    groups = {
+        key: yaml.safe_load(Path(__file__).parent.joinpath(f"{name}.yaml").read_bytes()) for key, name in files.items()
+    }
     return Config.model_validate(groups).model_dump(mode="json")
 
 

@@ -1,8 +1,10 @@
 """Lays `model.args` over a model's settings, so that each has its effect or is refused."""
 
+import contextlib
 import inspect
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +49,27 @@ def with_arguments(config: ModelConfig, target: Any, base: Settings) -> Settings
             if _holds(before, changes[key]) and _holds(after, changes[key]):
                 continue
             try:
-                without = completed(target, _applied(base, {other: x for other, x in changes.items() if other != key}))
+                with _quietly():
+                    without = completed(
+                        target, _applied(base, {other: x for other, x in changes.items() if other != key})
+                    )
             except Exception:  # the others are not valid without it, so it has an effect
                 continue
             if cause := _why_idle(target, changes[key], without, after):
                 raise ConfigError(f"model.args.{key}={given[key]} would have no effect, as {cause}. Leave it out.")
     return settings
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would warn of a config that is only tried."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _change(config: ModelConfig, target: Any, before: Settings, key: str, item: Any) -> Settings:
