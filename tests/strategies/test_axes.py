@@ -19,7 +19,7 @@ def toy_axis():
     """It splits the sequence, and lies between dp and mp."""
     axes, before = mesh_module.AXES, dict(mesh_module.AXES)
     axes.clear()
-    axes.update(dp=before["dp"], toy="sequence", mp=before["mp"])
+    axes.update(dp=before["dp"], toy="sequence", cp=before["cp"], mp=before["mp"])
     yield
     axes.clear()
     axes.update(before)

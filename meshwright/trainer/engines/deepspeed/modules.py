@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from meshwright.strategies.deepspeed.kernels import releasing_linear
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.lowering import Block
-from meshwright.strategies.ir.mesh import AXES
+from meshwright.strategies.ir.mesh import AXES, EXPERTS
 from meshwright.strategies.partition.codegen import global_names
 from meshwright.strategies.plan import Plan
 from meshwright.strategies.torch_private import aten
@@ -46,7 +46,7 @@ class StageModule(nn.Module):
         if plan.deepspeed.zero_stage == 3:
             kernels |= {name: releasing_linear for name, kernel in kernels.items() if kernel is ops.linear}
         buffers: dict[str, Any] = {f"constant:{name}": x.to(device) for name, x in plan.constants.items()}
-        buffers |= {f"coordinate:{axis}": torch.tensor(at[axis], device=device) for axis in AXES}
+        buffers |= {f"coordinate:{axis}": torch.tensor(at[axis], device=device) for axis in (*AXES, EXPERTS)}
         names: dict[str, Any] = global_names(device) | {
             "comm": comm,
             "state": SimpleNamespace(buffers=buffers | {"collectives": comm}),
