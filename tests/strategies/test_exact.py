@@ -13,6 +13,7 @@ import meshwright
 from meshwright import cli
 from meshwright.conf.compose import load_config
 from meshwright.strategies.kernels import exact
+from meshwright.strategies.kernels.cpu.units import native_add_in_units_
 from meshwright.testing import assert_matches_reference, small_job
 from meshwright.trainer.checkpoints.boxes import Box
 from meshwright.trainer.comparison.judge import run_plan
@@ -77,6 +78,16 @@ def test_an_overflow_or_a_nan_is_kept():
         found, torch.tensor([0.75, 63.9, math.inf, -math.inf, math.nan, math.inf]), equal_nan=True
     )
     assert not exact.square_sums([found], exact.square_levels(6), found).isfinite().any()
+
+
+def test_the_native_sum_has_the_portable_ones_bits():
+    ties = torch.arange(-9, 9) * 2.0 ** -(exact.GRADIENT_BITS + 1)
+    drawn = torch.randn(999, generator=torch.manual_seed(0)) * torch.logspace(-16, 3, 999)
+    term, totals = torch.cat([ties, drawn, torch.tensor([64, -64, math.nan, math.inf])]), []
+    for add in (exact.add_in_units_, native_add_in_units_):
+        totals.append(torch.ones(len(term), dtype=torch.float64))
+        add(totals[-1], term, 16)
+    torch.testing.assert_close(*totals, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_norm_and_the_digest_do_not_depend_on_the_cut_and_see_one_bit():

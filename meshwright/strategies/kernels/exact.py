@@ -51,8 +51,20 @@ def copy_of_block(x: Tensor, dim: int, ranges: Sequence[Sequence[int]]) -> Tenso
 
 def in_units(term: Tensor, terms: int) -> Tensor:
     """One of so many terms of a gradient. It becomes infinite if they could add up to more than float64 holds."""
-    headroom = 2.0 ** (128 - _DIGITS + (terms - 1).bit_length())  # float32 ends at 2**128
-    return (term.float() * 2.0**GRADIENT_BITS).round_().mul_(headroom).mul_(1 / headroom)
+    room = headroom(terms)
+    return (term.float() * 2.0**GRADIENT_BITS).round_().mul_(room).mul_(1 / room)
+
+
+def headroom(terms: int) -> float:
+    """The factor that takes the first term that is too large to 2**128, where float32 ends."""
+    return 2.0 ** (128 - _DIGITS + (terms - 1).bit_length())
+
+
+def add_in_units_(total: Tensor, term: Tensor, terms: int) -> None:
+    """`total += in_units(term, terms)`, a cache's worth at a time."""
+    size = term.numel() if term.is_meta else _AT_ONCE[term.device.type]
+    for sums, part in zip(total.view(-1).split(size), term.reshape(-1).split(size), strict=True):
+        sums.add_(in_units(part, terms).double())
 
 
 def from_units(total: Tensor, dtype: torch.dtype) -> Tensor:
