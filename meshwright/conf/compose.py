@@ -186,11 +186,11 @@ def search_path(folder: Path | None) -> list[str]:
 
 
 def text_override(key: str, text: str) -> str:
-    return f"{key}={quoted(text)}"
+    return f"{key}={_quoted(text)}"
 
 
 def list_override(key: str, texts: Sequence[str]) -> str:
-    return f"{key}=[{','.join(map(quoted, texts))}]"
+    return f"{key}=[{','.join(map(_quoted, texts))}]"
 
 
 def validate(schema: type[ModelT], values: Any, prefix: str = "", other_keys: Sequence[str] = ()) -> ModelT:
@@ -231,9 +231,9 @@ def _spelled_for_hydra(override: str, groups: dict[str, list[str]]) -> str:
     if key in _PATH_KEYS and re.search(r"^\[(.*, *)?['\"].*\]$", value):
         pass  # a list with quoted paths is in Hydra's own grammar
     elif key in _PATH_KEYS and re.fullmatch(r"\[[^]]*\]", value) and not Path(value).exists():
-        value = f"[{','.join(quoted(each.strip()) for each in value[1:-1].split(',') if each.strip())}]"
+        value = f"[{','.join(_quoted(each.strip()) for each in value[1:-1].split(',') if each.strip())}]"
     elif key in _TEXT_KEYS and value != "null" and not value.startswith(tuple(_QUOTES)):
-        value = quoted(value)
+        value = _quoted(value)
     with contextlib.suppress(HydraException):  # Hydra reports bad syntax itself, when it composes
         if OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override():
             raise ConfigError(
@@ -242,7 +242,7 @@ def _spelled_for_hydra(override: str, groups: dict[str, list[str]]) -> str:
     return f"++{key}={value}"
 
 
-def quoted(text: str) -> str:
+def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 

@@ -2,22 +2,26 @@
 
 import functools
 import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
 
-from meshwright.conf.compose import quoted
 from meshwright.conf.schema import Config
 
 _SETTLED_BY = {"train.steps": ("epochs", "tokens"), "optim.warmup_steps": ("warmup_fraction",)}
+_NOT_TEXT = ("true", "false", "null", "inf", "nan")
 _OF_ONE_RUN = ("run.dir", "checkpoint.resume")
 
 
 def command_line(command: str, config: Mapping[str, Any]) -> str:
     usual = _defaults()
+    if command == "compare":  # which has its own default
+        usual = usual | {"train": usual["train"] | {"steps": None}}
     if config.get("passes") == usual["passes"]:
         return shlex.join(["meshwright", command, *_overrides(config, usual, "")])
     return shlex.join(["meshwright", command, "passes=none", *_overrides(config, usual | {"passes": {}}, "")])
@@ -50,9 +54,6 @@ def _spelled(given: Any) -> str:
     if isinstance(given, list):
         return f"[{','.join(map(_spelled, given))}]"
     if isinstance(given, str):
-        return (
-            given
-            if given.isidentifier() and given.lower() not in ("true", "false", "null", "inf", "nan")
-            else quoted(given)
-        )
+        is_bare = re.fullmatch(r"[A-Za-z_/][\w./-]*", given, re.ASCII) and given.lower() not in _NOT_TEXT
+        return given if is_bare else QuotedString(given, Quote.double).with_quotes()
     return json.dumps(given).replace("Infinity", "inf")

@@ -24,6 +24,7 @@ from meshwright.strategies.passes.sequence_parallel import SequenceParallel
 from meshwright.strategies.passes.sharding import Sharding
 
 _ON_DEEPSPEED = (Amp, FuseLinearCrossEntropy, FuseQKV, Recompute, SequenceParallel, Sharding)
+_MOST_NODES_VERIFIED = 5000  # after each built-in pass; the finished graphs always are
 
 
 class _Switch(Section):
@@ -63,12 +64,15 @@ class PassManager:
         def census() -> Counter[str]:
             return count_ops(node for group in groups for node in group[0].graph.nodes)
 
+        is_large = sum(len(target.graph.nodes) for target in itertools.chain(*groups)) > _MOST_NODES_VERIFIED
         for name, each in self.passes.items():
             if each.level is level:
                 before = census()
                 for target in itertools.chain(*groups):
                     _apply(name, each, target, self.context)
                     prune(target.graph)
+                    if is_large and _is_ours(each):
+                        continue
                     try:
                         verify(target)
                     except MalformedGraphError as error:

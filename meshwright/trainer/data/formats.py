@@ -140,8 +140,8 @@ def _table_records(path: Path, stream: IO[bytes], wanted: Sequence[Collection[st
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     with _decoded(stream) as text:
         lines = _checked_lines(path, text)
-        above, delimiter, header = _find_header(path, lines, wanted)
-        rows, line = csv.reader(lines, delimiter=delimiter, strict=True), above + 1
+        above, delimiter, is_spaced, header = _find_header(path, lines, wanted)
+        rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True), above + 1
         try:
             for cells in rows:
                 if any(cell.strip() for cell in cells[len(header) :]):
@@ -163,8 +163,11 @@ def _checked_lines(path: Path, text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _find_header(path: Path, lines: Iterator[str], wanted: Sequence[Collection[str]]) -> tuple[int, str, list[str]]:
-    """The first line that names the wanted columns, in any case: its number, its delimiter, and the names."""
+def _find_header(
+    path: Path, lines: Iterator[str], wanted: Sequence[Collection[str]]
+) -> tuple[int, str, bool, list[str]]:
+    """The first line that names the wanted columns, in any case: its number, its delimiter, whether a space
+    follows each delimiter, and the names."""
     spelling, first = {name.casefold(): name for fields in wanted for name in fields}, ""
     for number, line in enumerate(itertools.islice(lines, _MOST_TITLE_LINES), 1):
         first = first or line.strip()
@@ -177,7 +180,7 @@ def _find_header(path: Path, lines: Iterator[str], wanted: Sequence[Collection[s
             if any({*fields} <= {*header} for fields in wanted):
                 if twice := [name for name in spelling.values() if header.count(name) > 1]:
                     raise ConfigError(f"{path}, line {number}, names the column '{twice[0]}' twice. Rename one.")
-                return number, delimiter, header
+                return number, delimiter, 0 < line.count(f"{delimiter} ") == line.count(delimiter), header
     raise ConfigError(
         f"{path} has no column '{' or '.join(wanted[0])}'. It begins {first[:200]!r}. Give it a header, and set "
         "data.text_field, or data.prompt_field and data.completion_field."

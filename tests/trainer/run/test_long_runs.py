@@ -131,3 +131,9 @@ def test_a_ds_config_that_deepspeed_takes_is_taken():
     config = load_config(["deepspeed.config=ds.json", "engine=deepspeed"])
     noticed = {each.key for each in config.deepspeed.file_settings if not each.honoured}
     assert (noticed, config.deepspeed.options) == ({"compile", "comms_config", "experiment_owner"}, {})
+
+
+def test_a_csv_with_a_space_after_each_comma_gives_the_clean_files_tokens():
+    for name, comma in (("clean", ","), ("spaced", ", ")):
+        Path(f"{name}.csv").write_text(f"id{comma}text\n" + f'1{comma}"a river, a mill"\n2{comma}a bridge\n' * 9)
+    assert drafted("data.path=spaced.csv").data.digest() == drafted("data.path=clean.csv").data.digest()

@@ -79,6 +79,8 @@ class Run:
     def detail(self, zoom: metrics.Span | None = None) -> Json:
         """The curves have more points within `zoom`."""
         summary, config = self.summary(), self._document("config.yaml")
+        if self._document("status.json").get("label"):  # one strategy of a comparison
+            config = config | {"compare": {}}
         curves: Json = {key: {"x": [], "y": []} for key in metrics.CURVES}
         with contextlib.suppress(OSError, RuntimeError):
             curves = metrics.history(self._path("metrics.jsonl")).curves(zoom)
