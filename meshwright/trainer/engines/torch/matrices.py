@@ -33,14 +33,15 @@ class MatrixExchange:
         self._ranks = plan.mesh.members(plan.mesh.within_stage, rank)
         owners = matrix_owners(plan.variant(rank).buckets, optimizer, len(self._ranks))
         self._owners, index = {matrix.name: owner for matrix, owner in owners.items()}, self._ranks.index(rank)
-        self.traffic = torch.zeros(2, len(self._ranks), len(self._ranks), dtype=torch.int64)
+        count = len(self._ranks) if owners else 0
+        self.traffic = torch.zeros(2, count, count, dtype=torch.int64)
         buckets = enumerate(plan.variant(rank).buckets)
         self._first_bucket = next((at for at, each in buckets if owners.keys() & each.parameters), 0)
         self._sent: list[Piece] = []
         self._held: list[Piece] = []
         self._arriving: list[Piece] = []
         self._returned: list[Piece] = []
-        for holder in range(len(self._ranks) if owners else 0):
+        for holder in range(count):
             sent, held = (sorted(self._pieces(holder, once), key=lambda piece: piece.owner) for once in (True, False))
             self.traffic[0, holder], self.traffic[1, :, holder] = self._sizes(sent), self._sizes(held)
             self._arriving += (piece for piece in sent if piece.owner == index)
