@@ -1,6 +1,7 @@
 """The last rewrite: gradient sums move into their buffers, and ops overwrite inputs that nothing else needs."""
 
 import operator
+import shutil
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import exact, experts, gradients, loss, shards
+from meshwright.strategies.kernels.cache import compiler
 from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
 from meshwright.strategies.kernels.cpu.units import native_add_in_units_
 from meshwright.strategies.kernels.wide_linear import wide_linear
-from meshwright.strategies.native import missing_compiler
 from meshwright.strategies.torch_private import aten
 
 _ADDS_ITSELF: dict[Any, Any] = {
@@ -94,7 +95,7 @@ def _add_into_buffer(node: fx.Node, stage: StageGraph) -> None:
         widens = gpu is not None and gpu.capability >= 8 and (types[0].itemsize, types[1]) == (2, torch.float32)
         kernel = gradients.add_low_weight_gradient_ if widens and term.target is gradients.weight_gradient else None
     if term.target is exact.in_units:
-        kernel = exact.add_in_units_ if gpu or missing_compiler("cpu") else native_add_in_units_
+        kernel = native_add_in_units_ if gpu is None and shutil.which(compiler()) else exact.add_in_units_
     if kernel is not None and len(term.users) == 1:
         node.target, node.args = kernel, (view, *term.args)
         builder.graph.erase_node(term)
