@@ -59,10 +59,6 @@ def load_corpus(
             else Part(label, name, TokenStream.scan(source), None)
             for label, name, source in found
         ]
-    except ConfigError as error:
-        if not str(error).startswith(f"{data.path},"):
-            raise
-        raise ConfigError(f"data.path={error}") from None
     except OSError as error:
         raise ConfigError(f"{data.label} cannot be prepared: {error}.") from error
     sources, held_out = _named_apart(parts[: len(training)]), _named_apart(parts[len(training) :])

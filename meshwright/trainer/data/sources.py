@@ -58,7 +58,10 @@ class SourceFinder:
         if True in by_kind:
             return Found(label, name, [open_ids(file, self._data.bin_dtype, first) for file in files])
         reader = RecordReader(files, fields, first)
-        form, notice = reader.form()
+        try:
+            form, notice = reader.form()
+        except ConfigError as error:
+            raise ConfigError(f"{label}: {error}") from error
         self.notices += [notice] if notice else []
         return Found(label, name, TextSource(label, reader, form, self._reading, self._console))
 
