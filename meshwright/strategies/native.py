@@ -37,7 +37,8 @@ class Region:
     source: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    kernels: Mapping[str, Callable[..., Any]] = field(compare=False)
+    kernels: Mapping[str, Callable[..., Any]] = field(compare=False, repr=False)
+    any_rows: bool = False  # it runs on an expert's rows, whose count its inputs only stand in for
 
     @classmethod
     def of(
@@ -57,7 +58,8 @@ class Region:
             f"return [{', '.join(f'{twins[node].name}.contiguous()' for node in outputs)}]",
         ]
         input_specs, output_specs = (tuple(TensorSpec.of(value(node)) for node in part) for part in (inputs, outputs))
-        return cls(label, "\n    ".join(lines), input_specs, output_specs, writer.kernels), inputs
+        any_rows = any(site(node).routed for node in nodes)
+        return cls(label, "\n    ".join(lines), input_specs, output_specs, writer.kernels, any_rows), inputs
 
     @property
     def __name__(self) -> str:
@@ -75,11 +77,21 @@ class Region:
 
     def load(self, device: torch.device, threads: int) -> Callable[..., Any]:
         """The compiled region, from memory or from the cache on disk where possible. Not thread-safe the first time."""
-        key = (self.source + repr(self.inputs), str(device), threads)
-        if key not in _loaded:
+        key = (repr(self), str(device), threads)
+        if key not in _loaded and self.any_rows:
+            _loaded[key] = self._for_any_rows(device, threads)
+        elif key not in _loaded:
             compiled = torch_private.load_compiled(self.build(device, threads))
             _loaded[key] = lambda *inputs: compiled(*[x.contiguous() for x in inputs])
         return _loaded[key]
+
+    def _for_any_rows(self, device: torch.device, threads: int) -> Callable[..., Any]:
+        """Compiled now, so that no step waits for it. Fewer than two rows would each be compiled apart."""
+        plain = self.uncompiled(device)
+        compiled = torch_private.compile_for_any_rows(plain, threads)
+        with torch.inference_mode():
+            compiled(*(spec.empty(device).zero_() for spec in self.inputs))
+        return lambda *inputs: (plain if any(x.shape[:1] in ((0,), (1,)) for x in inputs) else compiled)(*inputs)
 
     def build(self, device: torch.device, threads: int) -> Path:
         """Compiles the region into the cache, unless it is there."""

@@ -106,11 +106,27 @@ def compile_to_file(graph: torch.fx.GraphModule, examples: list[Any], threads: i
     """Compiles a functional graph with Inductor, for exactly these shapes. The file appears whole or not at all."""
     from torch._inductor import standalone_compile
 
-    # `deterministic` keeps it from choosing a reduction by timing, in which two ranks or two runs could differ.
-    patches = {"cpp.threads": threads, "compile_threads": 1, "size_asserts": False, "deterministic": True}
-    options = {"config_patches": patches}
+    options = {"config_patches": _inductor_settings(threads)}
     artifact = standalone_compile(graph, examples, dynamic_shapes="from_example_inputs", options=options)
     artifact.save(path=str(path), format="binary")
+
+
+def compile_for_any_rows(function: Callable[..., Any], threads: int) -> Callable[..., Any]:
+    """Compiles at its first call, with every input's first dim left open. torch checks each call's other sizes."""
+    compiled = torch.compile(function, fullgraph=True, options=_inductor_settings(threads))
+
+    def call(*inputs: torch.Tensor) -> Any:
+        dense = [x.contiguous().detach() for x in inputs]
+        for x in dense:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        return compiled(*dense)
+
+    return call
+
+
+def _inductor_settings(threads: int) -> dict[str, Any]:
+    """`deterministic` keeps it from choosing a reduction by timing, in which two ranks or two runs could differ."""
+    return {"cpp.threads": threads, "compile_threads": 1, "size_asserts": False, "deterministic": True}
 
 
 def load_compiled(path: Path) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """Context and expert parallelism, sharding in groups, and cuts within a layer."""
 
+import re
+
 import pytest
 import torch
 from five_axes import prepare_mix
@@ -63,6 +65,17 @@ def test_a_rank_holds_its_share_of_the_experts_and_a_shared_one_overlaps_the_way
     lines = plan.variant(0).programs["forward", 0].source.splitlines()
     last = max(index for index, line in enumerate(lines) if "comm.all_to_all" in line)
     assert "linear" in "".join(lines[last : next(at for at in range(last, len(lines)) if ".wait()" in lines[at])])
+
+
+@pytest.mark.parametrize("sharding", [0, 3])
+def test_weight_gradients_run_beside_backwards_all_to_alls(sharding):
+    overrides = ("passes.overlap_communication.enabled=true", f"passes.sharding.stage={sharding}")
+    job = job_of("mixtral", "parallel.dp=2", "parallel.ep=2", *overrides)
+    source = job.plan.variant(0).programs["backward", 0].source
+    beside = re.findall(r"(?=(\w+) = comm.all_to_all(.*?)\1\.wait)", source, re.DOTALL)
+    assert sum("add_sorted_weight_gradient_" in lines for _, lines in beside) >= 2
+    assert any(re.search(r"add_weight_gradient_\(.*layers_1_self_attn", lines) for _, lines in beside)
+    assert_matches_reference(job)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

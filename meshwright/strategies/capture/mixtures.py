@@ -17,7 +17,9 @@ _ROUTERS = (ops.linear, aten.matmul.default, aten.mm.default)
 
 def watch_mixtures(model: ModelGraph, balance: float, by_records: bool) -> None:
     products = model.graph.find_nodes(op="call_function", target=ops.experts)
-    mixtures = {arguments(node)[1]: node for node in products}  # by their choices
+    mixtures: dict[fx.Node, fx.Node] = {}  # each one's first product, by its choices
+    for node in products:
+        mixtures.setdefault(arguments(node)[1], node)
     if balance and not mixtures:
         raise ConfigError(f"loss.balance={balance}, but the model routes no tokens to experts. Set loss.balance=0.")
     builder, seen = Builder(model.graph), Counter[int]()

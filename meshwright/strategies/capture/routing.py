@@ -32,22 +32,23 @@ def route_to_experts(model: ModelGraph) -> dict[str, Shard]:
     if not mixtures:
         raise ConfigError(f"parallel.ep={ranks}, but the model routes no tokens to experts. Set parallel.ep=1.")
     for choices, products in mixtures.items():
-        _Router(model, choices, shape_of(arguments(products[0])[2])[0]).restate(products[0], products[-1])
+        _Router(model, choices, shape_of(arguments(products[0])[2])[0], products[0]).restate(products[-1])
     prune(model.graph)
     return splits
 
 
 class _Router(Builder):
-    def __init__(self, model: ModelGraph, choices: fx.Node, experts: int) -> None:
+    def __init__(self, model: ModelGraph, choices: fx.Node, experts: int, first: fx.Node) -> None:
         super().__init__(model.graph)
         self.choices, self.experts, self.twins = choices, experts, dict[fx.Node, fx.Node]()
+        self.first = first
         self.pairs, ranks = shape_of(choices), model.mesh.size // model.mesh.pp
         self.rows = max(2, -(-self.pairs[0] * self.pairs[1] // ranks)) * ranks  # as under an even load
 
-    def restate(self, first: fx.Node, last: fx.Node) -> None:
-        needed = ancestors([last], within=lambda node: not node < first)
+    def restate(self, last: fx.Node) -> None:
+        needed = ancestors([last], within=lambda node: not node < self.first)
         for node in itertools.takewhile(lambda _: last not in self.twins, sorted(needed)):
-            if node is first or not self.twins.keys().isdisjoint(node.all_input_nodes):
+            if node is self.first or not self.twins.keys().isdisjoint(node.all_input_nodes):
                 with self.before(node, routed=True):
                     self.twins[node] = self._on_rows(node)
                 self.twins[node].meta = node.meta | self.twins[node].meta
@@ -75,7 +76,10 @@ class _Router(Builder):
                 ops.embedding, x.args[0], self.call(ops.routed_choices, self.choices, self.experts, self.rows), -1
             )
         is_by_pair = len(shape_of(x)) == 3 and shape_of(x)[:2] == self.pairs
-        return self.call(ops.dispatch, x, self.choices, self.experts, self.rows) if is_by_pair else x
+        if not is_by_pair:
+            return x
+        with self.before(max(x.next, self.first), routed=True):  # so that nothing comes between the activation's ops
+            return self.call(ops.dispatch, x, self.choices, self.experts, self.rows)
 
     def _of_a_row(self, x: fx.Node) -> tuple[int, ...] | None:
         """The shape of what it has for each token and choice."""

@@ -31,11 +31,12 @@ def mixture(
         y = product(x, name, summed=False)
         return (y + bias(name) if module.has_bias else y).flatten(0, 1)
 
+    shares = top_k_weights.unsqueeze(-1)
     if module.has_gate:
         active = module._apply_gate(with_bias(hidden_states, "gate_up_proj"))
     else:
         active = module.act_fn(with_bias(hidden_states, "up_proj"))
-    active, shares = active.unflatten(0, top_k_index.shape), top_k_weights.unsqueeze(-1)
+    active = active.unflatten(0, top_k_index.shape)
     if getattr(module, "has_post_expert_norm", False):
         normed = module._apply_post_expert_norm(with_bias(active, "down_proj"), top_k_index.flatten())
         return (normed.unflatten(0, top_k_index.shape) * shares).sum(1).to(hidden_states.dtype)

@@ -147,6 +147,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), product(1)),
     **dict.fromkeys(("add_low_weight_gradient_", "add_native_weight_gradient_"), _add_product),
     "native_weight_gradient": lambda args, result: _add_product([result, *args], None),
+    "rows_to_tokens": stream,
     "expert_product": _expert_product,
     **dict.fromkeys(("expert_weight_gradient", "add_expert_weight_gradient_"), _expert_gradient),
     **dict.fromkeys(("sorted_product", "native_sorted_product"), _sorted_product),

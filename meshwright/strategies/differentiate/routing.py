@@ -20,6 +20,7 @@ class Travel(NamedTuple):
     back: fx.Node
     pairs: fx.Node
     order: fx.Node
+    undoing: fx.Node
     ends: fx.Node
     experts: fx.Node
 
@@ -47,7 +48,8 @@ def _there(builder: LocalBuilder, x: fx.Node, choices: fx.Node, travel: Travel) 
 
 
 def _back(builder: LocalBuilder, rows: fx.Node, choices: fx.Node, travel: Travel, summed: bool) -> fx.Node:
-    arrived = builder.collective(ops.all_to_all, builder.call(routing.unsort, rows, travel.order), EXPERTS, travel.back)
+    by_sender = builder.call(aten.index_select.default, rows, 0, travel.undoing)
+    arrived = builder.collective(ops.all_to_all, by_sender, EXPERTS, travel.back)
     return builder.call(routing.rows_to_tokens, arrived, travel.pairs, *builder.local_spec(choices).shape, summed)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshwright.strategies.kernels.routing import rows_of_pairs
+from meshwright.strategies.kernels.routing import rows_of_pairs, undoing
 
 _ALIGNMENT = 8  # entries of a row, for torch's grouped product
 
@@ -38,8 +38,8 @@ def is_grouped(weight: Tensor) -> bool:
 
 def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
     products = sorted_product(_by_expert(x, order), ends, weight)
-    by_token = torch.empty_like(products).index_copy_(0, order.flatten(), products).unflatten(0, order.shape)
-    return by_token.sum(1) if summed else by_token
+    places = undoing(order.flatten()).view(order.shape)
+    return F.embedding_bag(places, products, mode="sum") if summed else F.embedding(places, products)
 
 
 def expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:

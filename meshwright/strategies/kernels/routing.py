@@ -25,19 +25,21 @@ def sort_pairs(
 
 def plan_travel(counts: Tensor, pairs: Tensor, coordinate: Tensor, held: Sequence[int], rows: int) -> Sequence[Tensor]:
     """From every member's counts: the traffic there and back, the pairs to send, the order that sorts the arrivals by
-    expert, where each expert's end, and each one's expert. `held` is how many experts each member has.
+    expert and the one that undoes it, where each expert's end, and each one's expert. `held` is how many experts each
+    member has.
     """
     ranks, slots = len(held), max(held)
     if counts.is_meta:
-        shapes = (ranks, ranks), (ranks, ranks), (rows,), (rows,), (slots,), (rows,)
-        return [counts.new_empty(shape, dtype=torch.int32 if at == 4 else None) for at, shape in enumerate(shapes)]
+        shapes = (ranks, ranks), (ranks, ranks), (rows,), (rows,), (rows,), (slots,), (rows,)
+        return [counts.new_empty(shape, dtype=torch.int32 if at == 5 else None) for at, shape in enumerate(shapes)]
     by_holder, index = counts.cpu().split(list(held), 1), int(coordinate)
     traffic, own = torch.stack([each.sum(1) for each in by_holder], 1), by_holder[index]
     experts, order = (
         torch.arange(held[index]).repeat(ranks).repeat_interleave(own.flatten()).to(pairs.device).sort(stable=True)
     )
     ends = F.pad(own.sum(0), (0, slots - held[index])).cumsum(0).to(pairs.device, torch.int32)
-    return traffic, traffic.t(), pairs[: int(traffic[index].sum())], order, ends, experts + sum(held[:index])
+    leaving = pairs[: int(traffic[index].sum())]
+    return traffic, traffic.t(), leaving, order, undoing(order), ends, experts + sum(held[:index])
 
 
 def rows_of_pairs(x: Tensor, pairs: Tensor, choices: int) -> Tensor:
@@ -47,13 +49,18 @@ def rows_of_pairs(x: Tensor, pairs: Tensor, choices: int) -> Tensor:
 
 def rows_to_tokens(rows: Tensor, pairs: Tensor, tokens: int, choices: int, summed: bool) -> Tensor:
     """A pair that another rank sent gets zeros."""
-    whole = (rows.new_empty if len(rows) == tokens * choices else rows.new_zeros)(tokens * choices, rows.shape[1])
-    by_token = whole.index_copy_(0, pairs, rows).unflatten(0, (tokens, choices))
+    if summed and len(rows):
+        ranked, places = pairs.sort()
+        firsts = torch.searchsorted(ranked, torch.arange(tokens, device=rows.device) * choices)
+        return F.embedding_bag(places, rows, firsts, mode="sum")
+    by_token = (
+        rows.new_zeros(tokens * choices, rows.shape[1]).index_copy_(0, pairs, rows).unflatten(0, (tokens, choices))
+    )
     return by_token.sum(1) if summed else by_token
 
 
-def unsort(rows: Tensor, order: Tensor) -> Tensor:
-    return rows.new_empty(rows.shape).index_copy_(0, order, rows)
+def undoing(order: Tensor) -> Tensor:
+    return torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
 
 
 def slice_gradient(gradient: Tensor, sizes: Sequence[int], *where: int) -> Tensor:

@@ -37,7 +37,7 @@ _FUSIBLE_ON_GPUS = {
 }
 # By device: what may join a region, and the fewest ops that repay the cost of calling one.
 WORTH_FUSING = {"cpu": (_FUSIBLE, 3), "cuda": (_FUSIBLE | _FUSIBLE_ON_GPUS, 2)}
-_CUTS = {aten.split_with_sizes.default, aten.slice.Tensor}
+_CUTS = {aten.split_with_sizes.default, aten.split.Tensor, aten.slice.Tensor}
 _VIEWS = {*_CUTS, aten.reshape.default, aten.transpose.int, operator.getitem, ops.slot}
 _NO_WORK = {*_VIEWS, *ops.COLLECTIVES, ops.wait}
 
@@ -95,13 +95,17 @@ def _runs(graph: fx.Graph, kernels: set[object]) -> Iterator[tuple[list[fx.Node]
             readers += [node] * bool(run)
         elif node.target not in _NO_WORK or follows:
             fusible = here.role.per_micro_batch and not here.last_only and _is_fusible(node, kernels)
-            if run and not (fusible and (here.role, here.chunk) == (site(run[0]).role, site(run[0]).chunk)):
+            if run and not (fusible and _kind(node) == _kind(run[0])):
                 yield run, readers
                 run, readers = [], []
             if fusible:
                 run += [*sorted(_take_views(node, readers)), node]
     if run:
         yield run, readers
+
+
+def _kind(node: fx.Node) -> tuple[Role, int, bool]:
+    return site(node).role, site(node).chunk, site(node).routed
 
 
 def _take_views(node: fx.Node, readers: list[fx.Node]) -> Iterator[fx.Node]:
@@ -132,7 +136,7 @@ def _with_cuts(builder: Builder, run: list[fx.Node]) -> list[fx.Node]:
 
 
 def _is_fusible(node: fx.Node, kernels: set[object]) -> bool:
-    if site(node).routed:  # a region is compiled for its shapes
+    if site(node).routed and not kernels >= _FUSIBLE_ON_GPUS:  # a CPU gains too little for a slower start
         return False
     pointwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
     tensors = [value(x) for x in node.all_input_nodes]

@@ -8,7 +8,7 @@ from typing import ClassVar
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Role, arguments, operands, site
+from meshwright.strategies.ir.graph import Role, arguments, operands, shape_of, site
 from meshwright.strategies.ir.mesh import spans_stages
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import routing, shards
@@ -24,7 +24,7 @@ _PREPARES = {
     operator.getitem,
     shards.stack_shards,
     shards.pad_shard,
-    routing.unsort,
+    aten.index_select.default,
     routing.rows_of_pairs,
 }
 
@@ -47,6 +47,7 @@ class OverlapCommunication(PassBase):
             (wait,) = start.users
             _sink(wait)
         _prefetch_weights([node for node in starts if site(node).role.per_micro_batch and _gathers_weights(node)])
+        _put_off_weight_gradients([node for node in starts if node.target is ops.all_to_all], len(target.layers))
         _put_off_gradient_sums([node for node in starts if _feeds_only_a_sum(node)])
         early = sum(_start_during_backward(start) for start in starts if site(start).role is Role.OPTIMIZER)
         overlapped = sum(start.next not in start.users for start in starts)
@@ -128,6 +129,25 @@ def _put_off_gradient_sums(scatters: list[fx.Node]) -> None:
             (wait,) = start.users
             for node in (wait, *wait.users):
                 later[-1].prepend(node)
+
+
+def _put_off_weight_gradients(exchanges: list[fx.Node], layers: int) -> None:
+    """Backward's all-to-alls get the weight gradients before them to run beside. Those of narrow rows end soon anyway.
+
+    That also gives a rank whose experts were busy the time to catch up.
+    """
+    backward = [start for start in exchanges if site(start).role is Role.BACKWARD]
+    widest = max((shape_of(operands(start)[0])[-1] for start in backward), default=0)
+    wide = {start for start in backward if shape_of(operands(start)[0])[-1] == widest}
+    for start in sorted(wide):
+        here, node = site(start), start.prev
+        while site(node).role is not Role.FORWARD and wide.isdisjoint(node.all_input_nodes):
+            earlier, there = node.prev, site(node)
+            if there.role is Role.WEIGHT:
+                if there.chunk != here.chunk or there.layer > min(here.layer + 1, layers - 1):
+                    break
+                start.append(node)
+            node = earlier
 
 
 def _start_during_backward(start: fx.Node) -> bool:

@@ -20,6 +20,7 @@ from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Pending
 
 _SLOT_BYTES = 2**20  # stays in cache between its writer and its readers
+_ROWS_SLOT_BYTES = 2**23  # only a call's last round runs beside other work, so an all-to-all should take one
 _ALIGNMENT = 64
 _POLL_S = 0.002  # before sleeping, as waking a core takes longer than most waits
 
@@ -101,7 +102,7 @@ class SharedMemoryTransport:
         return _returning(total, _scatter_sums(board, x.view(board.size, -1).unbind(), total.view(-1)))
 
     def all_to_all(self, x: Tensor, group: str, traffic: Tensor) -> Pending:
-        board, sizes = self._board("collective", group, _SLOT_BYTES), (traffic * x.shape[1]).tolist()
+        board, sizes = self._board("rows", group, _ROWS_SLOT_BYTES), (traffic * x.shape[1]).tolist()
         result = x.new_empty(int(traffic[:, board.index].sum()), x.shape[1])
         leaving = x.reshape(-1).split(sizes[board.index])
         arriving = result.view(-1).split([row[board.index] for row in sizes])

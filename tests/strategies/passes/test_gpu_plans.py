@@ -17,6 +17,7 @@ H100 = ("cluster=h100", "passes.amp.dtype=bf16")
 LLAMA = ("model=llama_tiny", "model.args.num_hidden_layers=2", "model.args.hidden_size=32")
 LLAMA += ("model.args.intermediate_size=48",)
 MISTRAL = (*LLAMA, "model._target_=transformers.MistralForCausalLM", "model.args.sliding_window=5")
+MIXTRAL = (*LLAMA, "model._target_=transformers.MixtralForCausalLM", "parallel.dp=2", "parallel.ep=2")
 GEMMA = (*LLAMA, "model._target_=transformers.Gemma2ForCausalLM", "model.args.head_dim=8")
 
 
@@ -141,8 +142,23 @@ def cpu_for_gpu(monkeypatch):
         (*LLAMA, "data.seq_len=64", "train.global_batch_size=2", *layout(dp=2), "passes.sharding.stage=3"),
         (*MISTRAL, *layout(1, 2, 2), "passes.sequence_parallel.enabled=true", "passes.recompute.mode=selective"),
         (*LLAMA, *layout(pp=2), "parallel.schedule=zero_bubble", "passes.recompute.mode=full"),
+        (*MIXTRAL, "passes.sharding.stage=2"),
     ],
 )
 def test_a_fused_gpu_plan_matches_on_a_cpu(cpu_for_gpu, settings):
     plan = cpu_for_gpu(small_job(*settings, "passes=fast", "passes.amp.dtype=bf16", "train.steps=2"))
     assert not {"rms_norm", "rotary", "gated", "native_layer_norm", "pow"} & set(op_counts(plan, "forward"))
+
+
+def test_an_experts_activation_is_compiled_once_for_any_count_of_rows():
+    plan = meshwright.compile_plan(*MIXTRAL, *H100, "passes=fast")
+    assert not {"gated", "gated_backward", "mul"} & set(op_counts(plan, "forward", "backward"))
+    (region,) = (
+        each for each in native.regions_of(plan.variant(0).kernels) if each.any_rows and ".gated(" in each.source
+    )
+    cpu = torch.device("cpu")
+    compiled = region.load(cpu, torch.get_num_threads())
+    with torch.inference_mode(), torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (0, 1, 2, 37, 3000):
+            inputs = [torch.randn(rows, *spec.shape[1:]).to(spec.dtype) for spec in region.inputs]
+            torch.testing.assert_close(compiled(*inputs), region.uncompiled(cpu)(*inputs))

@@ -61,6 +61,28 @@ def test_the_three_products_on_any_shapes_strides_and_threads(instructions, rows
         torch.testing.assert_close(one.double(), wanted, rtol=0, atol=1e-5 * (1 + wanted.abs().max()))
 
 
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 3) | SIDES, min_size=1, max_size=4), SIDES, SIDES, st.booleans())
+@example([0, 0], 8, 8, False)
+@example([230, 0, 7], 400, 300, True)
+def test_experts_of_any_load_get_the_products_of_their_own_rows(instructions, loads, inputs, outputs, transposed):
+    torch.manual_seed(0)
+    rows, gradient = torch.randn(sum(loads), inputs), torch.randn(sum(loads), outputs)
+    start, ends = torch.randn(len(loads), outputs, inputs), torch.tensor(loads).cumsum(0).int()
+    weight = start.mT.contiguous().mT if transposed else start
+
+    def products():
+        product.add_native_sorted_weight_gradient_(total := start.clone(), gradient, rows, ends)
+        return product.native_sorted_product(rows, ends, weight), total
+
+    own_rows, own_gradients = rows.double().split(loads), gradient.double().split(loads)
+    of_rows = torch.cat([x @ matrix.t() for x, matrix in zip(own_rows, weight.double(), strict=True)])
+    of_weights = start + torch.stack([each.t() @ x for each, x in zip(own_gradients, own_rows, strict=True)])
+    for one, three, wanted in zip(on_threads(1, products), on_threads(3, products), (of_rows, of_weights), strict=True):
+        assert torch.equal(one, three)
+        torch.testing.assert_close(one.double(), wanted, rtol=0, atol=1e-5 * (1 + of_weights.abs().max() + inputs**0.5))
+
+
 def test_every_linear_layer_and_its_gradients_are_bound():
     check = check_pass("native_products", *layout(dp=2, mp=2), "model.vocab_size=301", "passes.recompute.mode=full")
     counts = op_counts(check.plan, "forward", "backward")

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
-from meshwright.strategies.kernels.experts import groups
 
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -12,7 +11,7 @@ def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 def native_matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     result = x.new_empty((*x.shape[:-1], matrix.shape[1]))
-    _multiply(result, None if bias is None else bias.contiguous(), 0, _rows(x), matrix)
+    _multiply("product", result, None if bias is None else bias.contiguous(), _rows(x), matrix)
     return result
 
 
@@ -22,13 +21,12 @@ def native_weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 def add_native_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor) -> None:
     """`total` is contiguous."""
-    _multiply(total, total, total.shape[1], _rows(gradient).t(), _rows(x))
+    _multiply("product", total, total, _rows(gradient).t(), _rows(x))
 
 
 def native_sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
     products = rows.new_empty(len(rows), weight.shape[1])
-    for expert, own in groups(ends):
-        _multiply(products[own], None, 0, rows[own], weight[expert].t())
+    _multiply("sorted_product", products, None, rows, weight.mT, ends)
     return products
 
 
@@ -39,14 +37,19 @@ def native_sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) 
 
 
 def add_native_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
-    for expert, own in groups(ends):
-        add_native_weight_gradient_(total[expert], gradient[own], rows[own])
+    """`total` is contiguous."""
+    _multiply("add_sorted_gradient", total, total, gradient.t(), rows, ends)
 
 
-def _multiply(result: Tensor, start: Tensor | None, start_stride: int, a: Tensor, b: Tensor) -> None:
-    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
-    sizes = (*a.shape, b.shape[1], start is not None, start_stride, *a.stride(), *b.stride())
-    run("product", "product", (result, result if start is None else start, a, b), sizes)
+def _multiply(
+    function: str, result: Tensor, start: Tensor | None, a: Tensor, b: Tensor, ends: Tensor | None = None
+) -> None:
+    """`start` is the result or a bias. With `ends`, in int32, either the result or `b` has a matrix for each expert."""
+    a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
+    width, by_expert = b.shape[-1], b if b.dim() == 3 else result
+    sizes = (*a.shape, width, start is not None, width * (start is result), *a.stride(), *b.stride()[-2:])
+    tensors = result, result if start is None else start, a, b, result if ends is None else ends
+    run("product", function, tensors, (*sizes, len(by_expert), by_expert.stride(0)))
 
 
 def _rows(x: Tensor) -> Tensor:

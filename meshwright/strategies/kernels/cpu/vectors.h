@@ -53,7 +53,7 @@ template <typename Term>
 }
 
 // Transposes a square of LANES rows.
-inline void turn(float* to, Index to_row, float* from, Index from_row) {
+[[gnu::always_inline]] inline void turn(float* to, Index to_row, float* from, Index from_row) {
   Vec r[LANES], s[LANES];
   for (Index i = 0; i < 4; ++i) {
     Vec upper = vec(from + i * from_row), lower = vec(from + (i + 4) * from_row);
