@@ -1,6 +1,5 @@
 """Decides what trains: `model.lora` and `model.freeze`, on top of any model."""
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.layout import LoraConfig, ModelConfig
+from meshwright.conf.patterns import matches
 from meshwright.models import lora
 from meshwright.models.adapter_files import StoredAdapter
 from meshwright.models.family import ModelSource, initial_regions
@@ -114,10 +114,9 @@ def _fitted(adapter: StoredAdapter, source: TunedSource) -> dict[str, Tensor]:
 
 
 def _freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches a parameter's name, or the path of a module that holds it."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        if not (names := {*fnmatch.filter(weights, pattern), *fnmatch.filter(weights, f"{pattern.rstrip('.')}.*")}):
+        if not (names := [name for name in weights if matches(pattern, name)]):
             raise ConfigError(f"model.freeze has {pattern}, which matches no parameter. {suggest(pattern, weights)}")
         for name in names:
             weights[name].requires_grad_(False)

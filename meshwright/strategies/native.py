@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import operator
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,14 +14,14 @@ from torch import Tensor, fx
 
 from meshwright.strategies import torch_private
 from meshwright.strategies.ir.graph import Builder, TensorSpec, site, value
-from meshwright.strategies.kernels.cache import cached_build, compiler
+from meshwright.strategies.kernels.cache import cached_build, compiler, has_compiler
 from meshwright.strategies.partition.codegen import SourceWriter, global_names
 
 _loaded: dict[tuple[str, str, int], Callable[..., Any]] = {}
 
 
 def missing_compiler(device: str) -> str | None:
-    if shutil.which(compiler()) is None:
+    if not has_compiler():
         return f"it needs a C++ compiler, and {compiler()} was not found. Install one, set CXX, or disable the pass."
     if device == "cuda" and torch.cuda.is_available() and importlib.util.find_spec("triton") is None:
         return "it needs Triton on a GPU. Install triton, or use passes=default."

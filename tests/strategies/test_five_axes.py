@@ -6,7 +6,7 @@ import pytest
 import torch
 from five_axes import prepare_mix
 from small_models import save_small_model
-from support import layout, op_counts
+from support import assert_identical_runs, layout, op_counts
 
 import meshwright
 from meshwright.conf.compose import load_config
@@ -74,8 +74,23 @@ def test_weight_gradients_run_beside_backwards_all_to_alls(sharding):
     source = job.plan.variant(0).programs["backward", 0].source
     beside = re.findall(r"(?=(\w+) = comm.all_to_all(.*?)\1\.wait)", source, re.DOTALL)
     assert sum("add_sorted_weight_gradient_" in lines for _, lines in beside) >= 2
-    assert any(re.search(r"add_weight_gradient_\(.*layers_1_self_attn", lines) for _, lines in beside)
+    assert any(re.search(r"add_weight_gradient_.*layers_1_self_attn", lines) for _, lines in beside)
     assert_matches_reference(job)
+
+
+def test_weight_gradients_that_run_at_idle_times_give_the_same_bits():
+    save_small_model("mixtral", "model", tie_word_embeddings=True)
+    run = (*JOB, "parallel.dp=2", "parallel.ep=2", "parallel.micro_batch_size=1", "train.steps=2")
+    run += ("launcher=processes", "run.shared_memory=true", "passes.fuse_qkv.enabled=true")
+    overlap = "passes.overlap_communication.enabled"
+    meshwright.train(*run, f"{overlap}=false", "run.dir=at_once")
+    meshwright.train(*run, f"{overlap}=true", "run.dir=put_off")
+    assert_identical_runs("put_off", "at_once")
+    source = meshwright.compile_plan(*run, f"{overlap}=true").source(0)
+    assert (
+        source.count("backlog.add(") >= 2 * 4
+        and "def optimizer(per_step, per_micro, last):\n    comm.backlog.work()" in source
+    )
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

@@ -64,7 +64,7 @@ class RankCost:
     weights: int
     gradients: int
     optimizer: int
-    constants: int
+    constants: int  # and the most that work which is put off can hold
 
 
 @dataclass(eq=False)
@@ -86,7 +86,8 @@ def cost_of_rank(variant: Variant, state_tensors: int, fused_attention: bool) ->
         for prefix in ("weights:", "gradients:")
     )
     state = sum(state_tensors * len(bucket.held(1, 0)) * bucket.dtype.itemsize for bucket in variant.buckets)
-    return RankCost(programs, weights, gradients, state, programs["setup", 0].kept - weights - gradients)
+    constants = programs["setup", 0].kept - weights - gradients
+    return RankCost(programs, weights, gradients, state, constants + sum(storage.bytes for storage in walk.put_off))
 
 
 class _Walk:
@@ -94,7 +95,7 @@ class _Walk:
         self.state_tensors, self.fused_attention = state_tensors, fused_attention
         self.values: dict[fx.Node, Any] = {}
         self.holders: Counter[_Storage] = Counter()
-        self.live = 0
+        self.live, self.put_off = 0, set[_Storage]()
         self.last_use: dict[fx.Node, fx.Node] = {}
         for nodes in variant.nodes.values():
             for node in nodes:
@@ -132,6 +133,8 @@ class _Walk:
         if target in (ops.write, ops.learning_rate):
             return None, 0
         inputs = [self.values[x] for x in operands(node)]
+        if site(node).when_idle:
+            self.put_off.update(held.storage for held in _flat(inputs[1:]))
         if target in ops.COLLECTIVES:
             result = _fresh(value(node))
             scatters_in_place = target is ops.reduce_scatter and any(arguments(node)[2:])

@@ -49,6 +49,7 @@ class Site:
     role: Role = Role.SETUP
     chunk: int = 0
     last_only: bool = False  # runs for the step's last micro-batch alone
+    when_idle: bool = False  # it may run at any time until the next micro-batch's, or the update
     routed: bool = False  # it works on rows that came to this rank's experts, whose count only the run knows
 
 

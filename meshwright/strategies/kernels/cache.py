@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,10 @@ import platformdirs
 
 def compiler() -> str:
     return os.environ.get("CXX", "g++")
+
+
+def has_compiler() -> bool:
+    return shutil.which(compiler()) is not None
 
 
 def cached_build(identity: object, build: Callable[[Path], None]) -> Path:

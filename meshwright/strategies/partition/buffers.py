@@ -1,7 +1,7 @@
 """The last rewrite: gradient sums move into their buffers, and ops overwrite inputs that nothing else needs."""
 
+import dataclasses
 import operator
-import shutil
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import exact, experts, gradients, loss, shards
-from meshwright.strategies.kernels.cache import compiler
+from meshwright.strategies.kernels.cache import has_compiler
 from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
@@ -88,19 +88,20 @@ def _use_buffer_as_sum(collect: fx.Node, stage: StageGraph) -> None:
 def _add_into_buffer(node: fx.Node, stage: StageGraph) -> None:
     builder, gpu = Builder(stage.graph), stage.gpu
     buffer, term, offset = arguments(node)
-    with builder.before(node, role=Role.SETUP):
+    with builder.before(node, role=Role.SETUP, when_idle=False):
         view = builder.call(ops.slot, buffer, offset, tuple(value(term).shape))
     kernel, types = _ADDS_ITSELF.get(term.target), (value(term).dtype, value(buffer).dtype)
     if types[0] != types[1]:
         widens = gpu is not None and gpu.capability >= 8 and (types[0].itemsize, types[1]) == (2, torch.float32)
         kernel = gradients.add_low_weight_gradient_ if widens and term.target is gradients.weight_gradient else None
     if term.target is exact.in_units:
-        kernel = native_add_in_units_ if gpu is None and shutil.which(compiler()) else exact.add_in_units_
+        kernel = native_add_in_units_ if gpu is None and has_compiler() else exact.add_in_units_
     if kernel is not None and len(term.users) == 1:
         node.target, node.args = kernel, (view, *term.args)
         builder.graph.erase_node(term)
     else:
         node.target, node.args = aten.add_.Tensor, (view, term)
+        node.meta["site"] = dataclasses.replace(site(node), when_idle=False)  # the work is done by now
 
 
 def _view_if_adjacent(cat: fx.Node, stage: StageGraph) -> None:
@@ -124,6 +125,7 @@ def _contribute_whole_if_adjacent(split: fx.Node, stage: StageGraph) -> None:
         return
     if _end_to_end([arguments(term)[::2] for term in terms], parts):
         terms[0].update_arg(1, whole)
+        terms[0].meta["site"] = dataclasses.replace(site(terms[0]), when_idle=all(site(x).when_idle for x in terms))
         for term in terms[1:]:
             term.replace_all_uses_with(terms[0])
         for node in (*terms[1:], *parts, split):

@@ -36,6 +36,7 @@ def global_names(device: torch.device) -> dict[str, Any]:
 class SourceWriter:
     def __init__(self) -> None:
         self.kernels: dict[str, Callable[..., Any]] = {}
+        self._puts_off = False  # the optimizer's program is written after the backward ones
 
     def setup(self, nodes: Sequence[fx.Node]) -> str:
         return "\n".join(["# Set-up, once a run", *(f"{node.name} = {self.expression(node)}" for node in nodes)]) + "\n"
@@ -43,7 +44,7 @@ class SourceWriter:
     def function(self, name: str, nodes: Sequence[fx.Node], needed_later: Callable[[fx.Node], bool]) -> str:
         last_use = {source: node for node in nodes for source in node.all_input_nodes}
         live: set[fx.Node] = set()
-        lines = []
+        lines = ["comm.backlog.work()"] * (name == "optimizer" and self._puts_off)
         for node in nodes:
             if site(node).last_only:
                 lines.append(f"if last: {_stored(node)} = {self.expression(node)}")
@@ -74,6 +75,9 @@ class SourceWriter:
         if target is ops.write:
             return f"{_scope(node)}[{'>' + args[1]!r}] = {written[0]}"
         written += [f"{key}={_literal(arg, reference)}" for key, arg in node.kwargs.items()]
+        if site(node).when_idle:
+            self._puts_off = True
+            return f"comm.backlog.add({', '.join([repr(node.name), self._callee(target), *written])})"
         return f"{self._callee(target)}({', '.join(written)})"
 
     def _callee(self, target: Any) -> str:

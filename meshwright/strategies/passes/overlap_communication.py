@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from torch import fx
 
+from meshwright.strategies.differentiate.update import parameter_nodes
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, arguments, operands, shape_of, site
 from meshwright.strategies.ir.mesh import spans_stages
@@ -30,7 +31,7 @@ _PREPARES = {
 
 
 class OverlapCommunication(PassBase):
-    """Nothing moves by more than a layer, so memory grows by at most one layer's weights and gradients."""
+    """No node moves by more than a layer, so memory grows by little more than one layer's weights and gradients."""
 
     name: ClassVar[str] = "overlap_communication"
     type: ClassVar[PassType] = PassType.COMMUNICATION
@@ -47,8 +48,11 @@ class OverlapCommunication(PassBase):
             (wait,) = start.users
             _sink(wait)
         _prefetch_weights([node for node in starts if site(node).role.per_micro_batch and _gathers_weights(node)])
-        _put_off_weight_gradients([node for node in starts if node.target is ops.all_to_all], len(target.layers))
+        exchanges = [node for node in starts if node.target is ops.all_to_all and site(node).role is Role.BACKWARD]
+        _put_off_weight_gradients(exchanges, len(target.layers))
         _put_off_gradient_sums([node for node in starts if _feeds_only_a_sum(node)])
+        if exchanges and target.device == "cpu":
+            _leave_for_idle_times(target)
         early = sum(_start_during_backward(start) for start in starts if site(start).role is Role.OPTIMIZER)
         overlapped = sum(start.next not in start.users for start in starts)
         if overlapped:
@@ -132,13 +136,10 @@ def _put_off_gradient_sums(scatters: list[fx.Node]) -> None:
 
 
 def _put_off_weight_gradients(exchanges: list[fx.Node], layers: int) -> None:
-    """Backward's all-to-alls get the weight gradients before them to run beside. Those of narrow rows end soon anyway.
-
-    That also gives a rank whose experts were busy the time to catch up.
-    """
-    backward = [start for start in exchanges if site(start).role is Role.BACKWARD]
-    widest = max((shape_of(operands(start)[0])[-1] for start in backward), default=0)
-    wide = {start for start in backward if shape_of(operands(start)[0])[-1] == widest}
+    """Backward's all-to-alls get the weight gradients before them to run beside. Narrow rows arrive soon anyway."""
+    widths = {start: shape_of(operands(start)[0])[-1] for start in exchanges}
+    widest = max(widths.values(), default=0)
+    wide = {start for start in exchanges if widths[start] == widest}
     for start in sorted(wide):
         here, node = site(start), start.prev
         while site(node).role is not Role.FORWARD and wide.isdisjoint(node.all_input_nodes):
@@ -148,6 +149,17 @@ def _put_off_weight_gradients(exchanges: list[fx.Node], layers: int) -> None:
                     break
                 start.append(node)
             node = earlier
+
+
+def _leave_for_idle_times(stage: StageGraph) -> None:
+    """A CPU rank that waits for one with busier experts does weight gradients meanwhile; the other puts its own off.
+
+    Only of parameters with one term, whose sums then keep their order. The operands last a micro-batch longer.
+    """
+    for term, *others in parameter_nodes(stage, ops.contribute).values():
+        here, lasts = site(term), site(operands(term)[0]).role is Role.SETUP
+        if lasts and not others and here.role is Role.WEIGHT and 0 <= here.layer < len(stage.layers):
+            term.meta["site"] = dataclasses.replace(here, when_idle=True)
 
 
 def _start_during_backward(start: fx.Node) -> bool:
@@ -162,6 +174,7 @@ def _start_during_backward(start: fx.Node) -> bool:
         chain[-1].target is not ops.collect
         or spans_stages(arguments(start)[1])
         or not (terms := arguments(chain[-1])[1])
+        or any(site(term).when_idle for term in terms)
     ):
         return False
     last = max(terms)

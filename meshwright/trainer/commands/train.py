@@ -70,7 +70,12 @@ def _lead(config: Config, console: Console, torchrun: TorchrunRank | None) -> Tr
                 show(row)
                 callbacks.hear_row(row)
 
-            callbacks.stop = stop
+            def stop_for_callback() -> None:
+                if torchrun is not None:
+                    torchrun.explain_stop(callbacks.failure)
+                stop.set()
+
+            callbacks.stop = stop_for_callback
             status.tracker.log_plan(run.job.plan.to_json())
             log = TrainingLog(run.job, folder, on_row, baseline, machines)
             for event in events:

@@ -12,6 +12,7 @@ from rich.console import Console
 from torch import nn
 
 from meshwright.conf.errors import ConfigError, suggest
+from meshwright.conf.patterns import matches
 from meshwright.conf.schema import Config
 from meshwright.models.family import ModelSource
 from meshwright.models.origin import Origin
@@ -30,7 +31,6 @@ from meshwright.trainer.engines.protocol import EngineSetup
 from meshwright.trainer.job.budget import with_steps
 from meshwright.trainer.job.model import described, open_model, with_tuning, with_weights
 from meshwright.trainer.launch import launch
-from meshwright.trainer.optim.protocol import matches
 from meshwright.trainer.optim.registry import optimizer_for
 from meshwright.trainer.runtime.assignment import Assignment, StepHook
 from meshwright.trainer.runtime.events import Event

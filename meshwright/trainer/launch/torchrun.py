@@ -102,6 +102,19 @@ class TorchrunRank:
     def await_decision(self) -> dict[str, Any]:
         return json.loads(self._await("decision"))
 
+    def explain_stop(self, failure: RunError | None) -> None:
+        """Call before asking the ranks to stop for anything but a signal."""
+        with _contact():
+            self._store.set("stopped", "" if failure is None else str(failure))
+
+    def end_as_stopped(self) -> None:
+        """Fails if the first rank will: torchrun restarts a job only if it ends alike on every machine."""
+        failure = f"A signal stopped rank {self.rank}."
+        with contextlib.suppress(dist.DistError):  # a signal may have ended the store
+            failure = self._store.get("stopped").decode() if self._store.check(["stopped"]) else failure
+        if failure:
+            raise RunError(failure)
+
     @contextlib.contextmanager
     def sharing_refusals(self) -> Iterator[None]:
         """torchrun does not tell one machine that a rank on another has given up."""

@@ -1,6 +1,5 @@
 """What the trainer needs of an optimizer."""
 
-import fnmatch
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.conf.patterns import matches
 from meshwright.conf.schema import OptimConfig, OptimGroup
 
 
@@ -21,6 +21,7 @@ class Step(NamedTuple):
 
 
 MATRIX, VECTOR, HIDDEN_MATRIX = KINDS = range(3)
+_UNGROUPED = OptimGroup(pattern="*")
 
 
 class Optimizer(ABC):
@@ -45,7 +46,7 @@ class Optimizer(ABC):
         return self._settings(group).lr_scale
 
     def _settings(self, group: int) -> OptimGroup:
-        return (OptimGroup(pattern="*"), *self.config.groups)[group // len(KINDS)]
+        return (_UNGROUPED, *self.config.groups)[group // len(KINDS)]
 
     def maps_matrices(self, group: int) -> bool:
         """Whether only one part of the group's update needs whole matrices, so that the rest can run on shards.
@@ -72,8 +73,3 @@ class Optimizer(ABC):
     @abstractmethod
     def eager(self, group: int, weights: list[Tensor]) -> torch.optim.Optimizer:
         """The plain twin that `compare` holds it against."""
-
-
-def matches(pattern: str, name: str) -> bool:
-    """A parameter's name, or the path of a module that holds it."""
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern.rstrip('.')}.*")

@@ -1,7 +1,6 @@
 """The user's objects that hear how a run goes. They live in the launcher, so they never slow a rank."""
 
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ class Callbacks:
 
     def __init__(self, settings: Mapping[str, Mapping[str, Any]]) -> None:
         self._objects = {name: _build(f"callbacks.{name}", dict(own)) for name, own in settings.items()}
-        self.stop = threading.Event()
+        self.stop: Callable[[], None] = lambda: None  # asks the ranks to
         self.stopped_by: str | None = None
         self.failure: RunError | None = None
 
@@ -38,7 +37,7 @@ class Callbacks:
                 self.failure = self.failure or RunError(f"callbacks.{name} failed in {hook}: {error!r}.")
             if stops:
                 self.stopped_by = self.stopped_by or f"callbacks.{name}"
-                self.stop.set()
+                self.stop()
 
 
 def _build(key: str, arguments: dict[str, Any]) -> object:

@@ -208,6 +208,6 @@ def follow(config: Config, torchrun: TorchrunRank) -> RunFolder:
         with stop_on_signals() as stop:
             for _ in torchrun.run(job.assignment(), stop):
                 pass
-        if stop.is_set() and not config.callbacks:  # torchrun restarts a job only if it ends alike on every machine
-            raise RunError(f"A signal stopped rank {torchrun.rank}.")
+        if stop.is_set():
+            torchrun.end_as_stopped()
     return folder

@@ -77,7 +77,7 @@ class _RecordedTransport:
     """A call's span runs from its start to the end of the wait for it."""
 
     def __init__(self, transport: Transport, timer: StepTimer) -> None:
-        self.rank, self._transport, self._timer = transport.rank, transport, timer
+        self.rank, self.backlog, self._transport, self._timer = transport.rank, transport.backlog, transport, timer
 
     def all_reduce(self, x: torch.Tensor, group: str) -> Pending:
         return self._span(f"all_reduce({group})", time.time(), self._transport.all_reduce(x, group))

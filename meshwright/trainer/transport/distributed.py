@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshwright.strategies.ir.mesh import WORLD
 from meshwright.strategies.plan import Plan
+from meshwright.trainer.transport.backlog import Backlog
 from meshwright.trainer.transport.device_waits import group_timeout
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Pending
@@ -31,7 +32,7 @@ class DistributedTransport:
     def __init__(
         self, plan: Plan, rank: int, device: torch.device, store: dist.Store, timeout_s: float, heartbeat: Heartbeat
     ) -> None:
-        self.rank, self.mesh, self._heartbeat = rank, plan.mesh, heartbeat
+        self.rank, self.mesh, self._heartbeat, self.backlog = rank, plan.mesh, heartbeat, Backlog()
         timeout = group_timeout(timeout_s, heartbeat.device_waits)
         on_gpu = device.type == "cuda"
         if on_gpu:

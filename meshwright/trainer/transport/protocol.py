@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from meshwright.trainer.transport.backlog import Backlog
+
 
 class Pending:
     """A started call. It keeps its tensors alive, and may be waited for more than once."""
@@ -27,6 +29,7 @@ class Transport(Protocol):
     """Groups are named as in `Mesh.members`. The members of a group make the same calls in the same order."""
 
     rank: int
+    backlog: Backlog  # which it may work on while it waits
 
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         """May overwrite `x`."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies.ir.mesh import Mesh
+from meshwright.trainer.transport.backlog import Backlog
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Pending
 
@@ -29,11 +30,18 @@ class _Board:
     """Rounds alternate between two sets of slots, so none is rewritten before everyone has read it."""
 
     def __init__(
-        self, stem: Path, size: int, index: int, slot_bytes: int, timeout_s: float, heartbeat: Heartbeat
+        self,
+        stem: Path,
+        size: int,
+        index: int,
+        slot_bytes: int,
+        timeout_s: float,
+        heartbeat: Heartbeat,
+        backlog: Backlog,
     ) -> None:
         self.size, self.index, self.slot_bytes = size, index, slot_bytes
         self.peers = [member for member in range(size) if member != index]
-        self._timeout_s, self._heartbeat = timeout_s, heartbeat
+        self._timeout_s, self._heartbeat, self._backlog = timeout_s, heartbeat, backlog
         with stem.open("ab") as file:
             os.posix_fallocate(file.fileno(), 0, 2 * size * slot_bytes)  # a full disk fails here, not as a bus error
         memory = torch.from_file(str(stem), shared=True, size=2 * size * slot_bytes, dtype=torch.uint8)
@@ -54,28 +62,36 @@ class _Board:
     def ring(self, read: Callable[[], object]) -> Pending:
         for peer in self.peers:
             os.write(self._bells[peer], bytes([self._side]))  # the system call also orders the writes before it
-        self._open = Pending(waits=[partial(self._heartbeat.wait, self._await_peers), read])
+        self._open = Pending(waits=[self._await_peers, read])
         return self._open
 
     def _await_peers(self) -> None:
-        polling_until, slept_s = time.perf_counter() + _POLL_S, 0
-        while self._rung[self._side] < len(self.peers):
-            polling = time.perf_counter() < polling_until
-            if self._bell.poll(0 if polling else 1000):
-                for side in os.read(self._bells[self.index], 2 * self.size):
-                    self._rung[side] += 1
-            elif polling:
-                os.sched_yield()
-            elif (slept_s := slept_s + 1) > self._timeout_s:  # counted, so that a suspended job does not time out
-                raise TimeoutError(f"no answer within run.timeout={self._timeout_s:g}")
+        self._backlog.work(until=self._have_all_rung)
+        self._heartbeat.wait(self._idle)
         self._rung[self._side] = 0
+
+    def _idle(self) -> None:
+        polling_until, slept_s = time.perf_counter() + _POLL_S, 0
+        while not self._have_all_rung():
+            if time.perf_counter() < polling_until:
+                os.sched_yield()
+            elif not self._bell.poll(1000) and (slept_s := slept_s + 1) > self._timeout_s:
+                # The seconds are counted, so that a suspended job does not time out.
+                raise TimeoutError(f"no answer within run.timeout={self._timeout_s:g}")
+
+    def _have_all_rung(self) -> bool:
+        if self._rung[self._side] < len(self.peers) and self._bell.poll(0):
+            for side in os.read(self._bells[self.index], 2 * self.size):
+                self._rung[side] += 1
+        return self._rung[self._side] == len(self.peers)
 
 
 class SharedMemoryTransport:
     """The ranks share `folder`. It lasts as long as its process."""
 
     def __init__(self, mesh: Mesh, rank: int, folder: Path, timeout_s: float, heartbeat: Heartbeat) -> None:
-        self.rank, self._mesh, self._folder, self._patience = rank, mesh, folder, (timeout_s, heartbeat)
+        self.rank, self.backlog, self._mesh, self._folder = rank, Backlog(), mesh, folder
+        self._waiting = timeout_s, heartbeat, self.backlog
         self._boards: dict[tuple[str, str], _Board] = {}
 
     def all_reduce(self, x: Tensor, group: str) -> Pending:
@@ -127,7 +143,7 @@ class SharedMemoryTransport:
         if (kind, group) not in self._boards:
             members = self._mesh.members(group, self.rank)
             stem, index = self._folder / f"{kind}-{group}-{members[0]}", members.index(self.rank)
-            self._boards[kind, group] = _Board(stem, len(members), index, slot_bytes, *self._patience)
+            self._boards[kind, group] = _Board(stem, len(members), index, slot_bytes, *self._waiting)
         return self._boards[kind, group]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.schedule.order import DeadlockError
+from meshwright.trainer.transport.backlog import Backlog
 from meshwright.trainer.transport.heartbeat import Heartbeat
 from meshwright.trainer.transport.protocol import Pending
 
@@ -90,6 +91,7 @@ class Rendezvous:
 class ThreadTransport:
     def __init__(self, rendezvous: Rendezvous, mesh: Mesh, rank: int, heartbeat: Heartbeat | None = None) -> None:
         self.rendezvous, self.mesh, self.rank, self._heartbeat = rendezvous, mesh, rank, heartbeat or Heartbeat()
+        self.backlog = Backlog()
         self._members: dict[str, tuple[int, ...]] = {}
 
     def all_reduce(self, x: Tensor, group: str) -> Pending:

@@ -1,21 +1,21 @@
 """Stuck ranks under a transport that, like NCCL, makes a device wait and lets the host run on."""
 
 import dataclasses
-import multiprocessing
+import functools
 import os
 import queue
-import socket
 import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import layout
+from torchrun_agent import endings_under_torchrun
 
-from meshwright.conf.errors import ConfigError, RunError
+from meshwright.conf.errors import RunError
 from meshwright.testing import small_job
 from meshwright.trainer.engines.torch.executor import Executor
-from meshwright.trainer.launch import process_rank, processes
+from meshwright.trainer.launch import process_rank
 from meshwright.trainer.launch.torchrun import TorchrunRank
 from meshwright.trainer.transport.device_waits import DeviceWaits
 
@@ -129,38 +129,12 @@ def test_the_launcher_names_the_stuck_rank_and_not_those_that_wait(job, fault, o
         list(events)
 
 
-def torchrun_rank(job, rank, port, errors):
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({name: str(value) for name, value in (meeting | place).items()})
-    try:
-        list(TorchrunRank(job.config).run(job.assignment(), threading.Event()))
-        errors.send("finished")
-    except (ConfigError, RunError) as error:
-        errors.send(str(error))
-    os._exit(1)
+def torchrun_rank(job):
+    list(TorchrunRank(job.config).run(job.assignment(), threading.Event()))
 
 
 def errors_under_torchrun(*jobs):
-    """Stands in for the agent, whose own store would listen on every interface. Each rank must end by itself."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(processes._preloaded(jobs[0].assignment()))
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    pipes = [context.Pipe(duplex=False) for _ in jobs]
-    ranks = [
-        context.Process(target=torchrun_rank, args=(job, rank, store.port, pipes[rank][1]))
-        for rank, job in enumerate(jobs)
-    ]
-    for rank in ranks:
-        rank.start()
-    try:
-        return [reader.recv() if reader.poll(60) else "never ended" for reader, _ in pipes]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.join()
+    return endings_under_torchrun(jobs[0], *(functools.partial(torchrun_rank, job) for job in jobs))
 
 
 def test_under_torchrun_every_rank_names_the_one_whose_kernel_hangs(job):

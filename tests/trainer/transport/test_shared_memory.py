@@ -16,6 +16,7 @@ from meshwright.trainer.transport.shared_memory import SharedMemoryTransport
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_collectives_of_any_length_with_several_under_way(ranks, tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "_SLOT_BYTES", 64)
+    monkeypatch.setattr(shared_memory, "_ROWS_SLOT_BYTES", 64)
     torch.manual_seed(0)
     cases = [
         torch.randint(-9, 9, (ranks, ranks, length)).to(dtype)
@@ -32,6 +33,7 @@ def test_collectives_of_any_length_with_several_under_way(ranks, tmp_path, monke
                 (comm.all_reduce(own[0].clone(), "dp"), total[0]),
                 (comm.all_gather(own.t(), "dp", ranks), everyone.transpose(1, 2)),
                 (comm.reduce_scatter(own, "world"), total[rank]),
+                (comm.all_to_all(own, "dp", torch.ones(ranks, ranks).long()), everyone[:, rank]),
                 (comm.reduce_scatter(buffer, "dp", in_place=True), total[rank]),
             ]
             for pending, expected in reversed(calls):
@@ -40,6 +42,19 @@ def test_collectives_of_any_length_with_several_under_way(ranks, tmp_path, monke
 
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(rank_main, range(ranks)))
+
+
+def test_a_waiting_rank_works_on_its_backlog_only_until_its_peer_comes(tmp_path):
+    early, late = (SharedMemoryTransport(Mesh(dp=2), rank, tmp_path, 60, Heartbeat()) for rank in range(2))
+    done = []
+    early.backlog.add("a", done.append, "first a")
+    early.backlog.add("b", lambda: late.all_reduce(torch.ones(1), "dp"))
+    early.backlog.add("a", done.append, "second a")
+    assert done == ["first a"]
+    assert early.all_reduce(torch.ones(1), "dp").wait() == 2
+    assert done == ["first a"]
+    early.backlog.work()
+    assert done == ["first a", "second a"]
 
 
 def test_a_rank_that_never_comes_is_a_timeout(tmp_path):
