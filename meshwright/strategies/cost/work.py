@@ -137,6 +137,11 @@ def _fill(args: Sequence[Any], result: Any) -> Work:
     return Work("stream", bytes=traffic(result))
 
 
+def _fill_outside(args: Sequence[Any], result: Any) -> Work:
+    size, spans = args
+    return Work("stream", bytes=(size - sum(stop - start for start, stop in spans)) * result.element_size())
+
+
 def _allocate(args: Sequence[Any], result: Any) -> Work:
     return Work("call")
 
@@ -148,6 +153,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("add_low_weight_gradient_", "add_native_weight_gradient_"), _add_product),
     "native_weight_gradient": lambda args, result: _add_product([result, *args], None),
     "rows_to_tokens": stream,
+    "zeros_outside": _fill_outside,
     "expert_product": _expert_product,
     **dict.fromkeys(("expert_weight_gradient", "add_expert_weight_gradient_"), _expert_gradient),
     **dict.fromkeys(("sorted_product", "native_sorted_product"), _sorted_product),

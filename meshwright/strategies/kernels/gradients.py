@@ -1,5 +1,8 @@
 """Gradients of parameters. Each large one has a form that adds itself straight into the gradient buffer."""
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,17 +15,32 @@ def weight_gradient(gradient: Tensor, x: Tensor, rows: int | None = None) -> Ten
     return _rows(gradient).t().mm(_rows(x))[:rows] if rows else _rows(gradient).t().mm(_rows(x))
 
 
-def add_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None) -> None:
+def add_weight_gradient_(
+    total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None, overwrite: bool = False
+) -> None:
     outputs = _rows(gradient).t()
-    total.addmm_(outputs[:rows] if rows else outputs, _rows(x))
+    total.addmm_(outputs[:rows] if rows else outputs, _rows(x), beta=int(not overwrite))
 
 
-def add_low_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None) -> None:
+def add_low_weight_gradient_(
+    total: Tensor, gradient: Tensor, x: Tensor, rows: int | None = None, overwrite: bool = False
+) -> None:
     """Adds a product of 16-bit operands to a float32 sum, unrounded. Only a GPU of capability 8.0 has that kernel."""
     outputs, aligned = _rows(gradient).t(), len(total) - len(total) % _ALIGNED_ROWS * bool(rows)
     for part in (slice(0, aligned), slice(aligned, len(total))):  # tensor cores are slow on a product of odd size
         if part.start < part.stop and not total.is_meta:
-            torch.addmm(total[part], outputs[part], _rows(x), out_dtype=total.dtype, out=total[part])
+            torch.addmm(
+                total[part], outputs[part], _rows(x), out_dtype=total.dtype, beta=int(not overwrite), out=total[part]
+            )
+
+
+def zeros_outside(size: int, spans: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A flat buffer that holds anything from each span's start to its stop."""
+    flat, bounds = torch.empty(size, dtype=dtype, device=device), [0, *itertools.chain(*spans), size]
+    for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
+        if start < stop:
+            flat[start:stop].zero_()
+    return flat
 
 
 def bias_gradient(gradient: Tensor) -> Tensor:

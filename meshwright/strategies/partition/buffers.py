@@ -18,6 +18,7 @@ from meshwright.strategies.kernels.cpu.cross_entropy import row_loss, row_loss_
 from meshwright.strategies.kernels.cpu.rms_norm import native_rms_norm_backward
 from meshwright.strategies.kernels.cpu.units import native_add_in_units_
 from meshwright.strategies.kernels.wide_linear import wide_linear
+from meshwright.strategies.partition.scratch import zero_only_the_rest
 from meshwright.strategies.torch_private import aten
 
 _ADDS_ITSELF: dict[Any, Any] = {
@@ -161,6 +162,7 @@ _STEPS: list[tuple[Container[Any], Callable[[fx.Node, StageGraph], None]]] = [
     ({aten.add.Tensor}, _add_in_place),
     (_OVERWRITES_FIRST, _overwrite_first),
     ({ops.contribute}, _add_into_buffer),
+    ({aten.zeros.default}, zero_only_the_rest),
     ({ops.assign}, _gather_into_buffer),
     ({ops.reduce_scatter}, _scatter_in_place),
     ({ops.all_reduce}, _copy_if_still_needed),

@@ -79,6 +79,9 @@ class _RecordedTransport:
     def __init__(self, transport: Transport, timer: StepTimer) -> None:
         self.rank, self.backlog, self._transport, self._timer = transport.rank, transport.backlog, transport, timer
 
+    def as_shard(self, flat: torch.Tensor, group: str) -> torch.Tensor:
+        return self._transport.as_shard(flat, group)
+
     def all_reduce(self, x: torch.Tensor, group: str) -> Pending:
         return self._span(f"all_reduce({group})", time.time(), self._transport.all_reduce(x, group))
 

@@ -59,6 +59,9 @@ class DistributedTransport:
         dist.barrier()  # a rank that left early would reset its peers' connections
         dist.destroy_process_group()
 
+    def as_shard(self, flat: Tensor, group: str) -> Tensor:
+        return flat
+
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         x = x.contiguous()
         return Pending(x, self._start(dist.all_reduce, group, x))

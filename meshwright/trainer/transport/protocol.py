@@ -31,6 +31,12 @@ class Transport(Protocol):
     rank: int
     backlog: Backlog  # which it may work on while it waits
 
+    def as_shard(self, flat: Tensor, group: str) -> Tensor:
+        """What to hold weights in, in place of this zeroed buffer. Gathering it may give the members' own memory.
+
+        So after a gather, it may be written only once every member has joined a later call.
+        """
+
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         """May overwrite `x`."""
 

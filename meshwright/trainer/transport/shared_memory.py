@@ -93,6 +93,20 @@ class SharedMemoryTransport:
         self.rank, self.backlog, self._mesh, self._folder = rank, Backlog(), mesh, folder
         self._waiting = timeout_s, heartbeat, self.backlog
         self._boards: dict[tuple[str, str], _Board] = {}
+        self._gathered: dict[tuple[int, torch.Size], Tensor] = {}  # by the address and shape of the own shard
+
+    def as_shard(self, flat: Tensor, group: str) -> Tensor:
+        """The members' shards lie end to end in one file in memory, which they all map."""
+        members = self._mesh.members(group, self.rank)
+        with os.fdopen(os.memfd_create("weights"), "wb") as own:
+            owner, number = self.all_gather(torch.tensor([os.getpid(), own.fileno()]), group, len(members)).wait()[0]
+            size = len(members) * len(flat)
+            whole = torch.from_file(f"/proc/{owner}/fd/{number}", shared=True, size=size, dtype=flat.dtype)
+            self.all_reduce(torch.zeros(1), group).wait()  # the first member's file stays open until all have it
+        stacked = whole.view(len(members), -1)
+        shard = stacked[members.index(self.rank)]
+        self._gathered[shard.data_ptr(), shard.shape] = stacked
+        return shard
 
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         x, board = x.contiguous(), self._board("collective", group, _SLOT_BYTES)
@@ -106,6 +120,9 @@ class SharedMemoryTransport:
 
     def all_gather(self, x: Tensor, group: str, ranks: int, into: Tensor | None = None) -> Pending:
         board, own = self._board("collective", group, _SLOT_BYTES), x.reshape(-1)
+        if into is None and (gathered := self._gathered.get((x.data_ptr(), x.shape))) is not None:
+            board.begin(x.dtype)  # an empty round, to learn that the peers' updates are done
+            return _returning(gathered, board.ring(lambda: None))
         stacked = x.new_empty(ranks, *x.shape) if into is None else into.view(ranks, *x.shape)
         rows = dict(enumerate(stacked.view(ranks, -1)))
         if rows[board.index].data_ptr() == own.data_ptr():

@@ -94,6 +94,9 @@ class ThreadTransport:
         self.backlog = Backlog()
         self._members: dict[str, tuple[int, ...]] = {}
 
+    def as_shard(self, flat: Tensor, group: str) -> Tensor:
+        return flat
+
     def all_reduce(self, x: Tensor, group: str) -> Pending:
         """Each member sums one part of every tensor, so that all get the same bits."""
         x = x.contiguous()

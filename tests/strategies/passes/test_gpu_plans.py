@@ -117,8 +117,8 @@ def cpu_for_gpu(monkeypatch):
     def cudnn_backward(g, q, k, v, out, log_sums, *rest, scale):
         return blocked_attention_backward(g, [q, k, v], [out, log_sums], None, rest[-1], scale)
 
-    def addmm(total, a, b, out_dtype, out):
-        return out.copy_(total + a.to(out_dtype) @ b.to(out_dtype))
+    def addmm(total, a, b, out_dtype, beta, out):
+        return out.addmm_(a.to(out_dtype), b.to(out_dtype), beta=beta)
 
     stand_ins = {"cuda_flash_attention": flash, "cuda_flash_attention_backward": flash_backward}
     stand_ins |= {"cudnn_attention": cudnn, "cudnn_attention_backward": cudnn_backward}

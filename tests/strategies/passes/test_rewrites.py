@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import layout, op_counts
 from meshwright.cli import run
 from meshwright.conf.errors import ConfigError
 from meshwright.strategies.differentiate.objective import HEAD_ALIGNMENT
+from meshwright.strategies.kernels import gradients
 from meshwright.testing import assert_matches_reference, check_pass, small_job
 
 
@@ -213,4 +215,14 @@ def test_a_gpus_padded_16_bit_head_changes_no_result(monkeypatch):
     monkeypatch.setitem(HEAD_ALIGNMENT, "cpu", HEAD_ALIGNMENT["cuda"])
     job = small_job(*layout(dp=2, mp=2), "model.vocab_size=231", "passes.amp.enabled=true", "passes.sharding.stage=3")
     assert op_counts(job.plan, "backward")["padded_head"] == 1
+    assert_matches_reference(job)
+
+
+@pytest.mark.parametrize("passes", ["passes.fuse_qkv.enabled=true", "passes.native_products.enabled=true"])
+def test_a_scattered_gradient_is_zeroed_wherever_no_product_writes_it(passes, monkeypatch):
+    job = small_job(*layout(dp=3), "train.global_batch_size=6", "passes.sharding.stage=2", passes)
+    assert op_counts(job.plan, "backward")["zeros_outside"] >= 3
+    empty = torch.empty
+    monkeypatch.setattr(gradients, "torch", SimpleNamespace(**vars(torch)))
+    monkeypatch.setattr(gradients.torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.nan))
     assert_matches_reference(job)

@@ -1,5 +1,6 @@
 """The transport between processes, driven here from threads so that every size and group is cheap to try."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,6 +45,23 @@ def test_collectives_of_any_length_with_several_under_way(ranks, tmp_path, monke
         list(pool.map(rank_main, range(ranks)))
 
 
+def test_shards_of_weights_are_gathered_without_a_copy_once_every_member_has_written(tmp_path):
+    def rank_main(rank):
+        comm = SharedMemoryTransport(Mesh(dp=3), rank, tmp_path, 60, Heartbeat())
+        shards = [comm.as_shard(torch.zeros(5), "dp") for _ in range(2)]
+        for step in range(1, 4):
+            time.sleep(0.02 * (rank == step - 1))
+            shards[0] += rank + 1
+            gathered = comm.all_gather(shards[0], "dp", 3).wait()
+            assert gathered[rank].data_ptr() == shards[0].data_ptr()
+            assert torch.equal(gathered, step * torch.arange(1.0, 4).repeat(5, 1).t())
+            assert not comm.all_gather(shards[1], "dp", 3).wait().any()
+            comm.all_reduce(torch.ones(1), "world").wait()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(rank_main, range(3)))
+
+
 def test_a_waiting_rank_works_on_its_backlog_only_until_its_peer_comes(tmp_path):
     early, late = (SharedMemoryTransport(Mesh(dp=2), rank, tmp_path, 60, Heartbeat()) for rank in range(2))
     done = []
@@ -63,8 +81,13 @@ def test_a_rank_that_never_comes_is_a_timeout(tmp_path):
         comm.all_reduce(torch.ones(1), "dp").wait()
 
 
-def test_processes_train_through_it():
-    passes = ("passes.sharding.stage=1", "passes.overlap_communication.enabled=true", "passes.fuse_qkv.enabled=true")
+@pytest.mark.parametrize("stage", [1, 3])
+def test_processes_train_through_it(stage):
+    passes = (
+        f"passes.sharding.stage={stage}",
+        "passes.overlap_communication.enabled=true",
+        "passes.fuse_qkv.enabled=true",
+    )
     shape = ("model.n_layer=4", "model.n_head=3", "model.n_embd=24", "parallel.schedule=interleaved")
     assert_matches_reference(
         small_job(*layout(2, 2, 2), *passes, *shape, "launcher=processes", "run.shared_memory=true")

@@ -19,9 +19,9 @@ def native_weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     return native_matmul(_rows(gradient).t(), _rows(x))
 
 
-def add_native_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor) -> None:
+def add_native_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, overwrite: bool = False) -> None:
     """`total` is contiguous."""
-    _multiply("product", total, total, _rows(gradient).t(), _rows(x))
+    _multiply("product", total, None if overwrite else total, _rows(gradient).t(), _rows(x))
 
 
 def native_sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:

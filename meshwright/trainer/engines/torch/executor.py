@@ -34,7 +34,7 @@ class Executor:
     ) -> None:
         self.heartbeat = heartbeat or Heartbeat()
         self.plan, self.seed, self.transport, self.device = setup.plan, setup.train.seed, transport, device
-        self.state = RankState(setup, transport.rank, device)
+        self.state = RankState(setup, transport, device)
         self.variant = setup.plan.variant(transport.rank)
         self.stage = setup.plan.stages[self.state.at.pp]
         kernels = {

@@ -26,13 +26,17 @@ from meshwright.trainer.transport.protocol import Transport
 class RankState(EngineState):
     """Programs reach it as `state`. Its methods carry out the ops of the same names."""
 
-    def __init__(self, setup: EngineSetup, rank: int, device: torch.device) -> None:
-        plan, variant = setup.plan, setup.plan.variant(rank)
+    def __init__(self, setup: EngineSetup, transport: Transport, device: torch.device) -> None:
+        plan, rank = setup.plan, transport.rank
+        variant = plan.variant(rank)
         self.setup, self.at = setup, plan.mesh.coordinate(rank)
         self.buckets = variant.buckets
         groups = {group for bucket in self.buckets for group in (bucket.group, bucket.replicas) if group}
         self._indices = {"dp": self.at.dp, None: 0} | {group: plan.mesh.index_in(group, rank) for group in groups}
         self.buffers = {name: spec.empty(device).zero_() for name, spec in variant.buffers.items()}
+        for index, bucket in enumerate(self.buckets):
+            if bucket.sharding == 3 and bucket.size:
+                self.buffers[f"weights:{index}"] = transport.as_shard(self.buffers[f"weights:{index}"], bucket.group)
         self._matrices = MatrixExchange(plan, setup.optimizer, rank)
         self.buffers |= dict(zip(TRAFFIC, self._matrices.traffic, strict=True))  # only the host reads these
         for name, buffer in self.buffers.items():
