@@ -27,6 +27,7 @@ CHANGING = "model.dropout=0.2 optim.warmup_steps=3 train.steps=8"  # a stale bat
 
 # Heads of 64, as in real models, since a GPU picks its attention kernel by that width.
 LLAMA = "model=llama_tiny model.args.num_hidden_layers=2 model.args.head_dim=64 data.seq_len=32"  # grouped queries
+TWO_EXPERTS = "model.args.num_local_experts=2"  # both are chosen, so that no rounding changes a choice
 MODELS = {
     "gpt2": "",
     "gpt2 with wide heads": "model.n_head=2 model.n_embd=128 model.n_positions=64 data.seq_len=64",
@@ -62,7 +63,7 @@ COMPARISONS = {
     ],
     "window": ["parallel.mp=2", f"{FAST} {BF16}"],
     "soft cap": ["parallel.mp=2", f"{FAST} {BF16}"],
-    "experts": ["parallel.dp=2 parallel.ep=2 loss.balance=0.01"],
+    "experts": ["parallel.dp=2 parallel.ep=2 loss.balance=0.01", f"{TWO_EXPERTS} parallel.dp=2 parallel.ep=2 {FAST} {BF16}"],
     "exact": [MESH, f"parallel.dp=3 passes.sharding.stage=3 {BF16}"],  # a match includes one device's bits
     "mask": ["data.seq_len=32", f"data.seq_len=32 {BF16}", f"data.seq_len=13 {BF16}"],  # kernels want multiples of 8
 }

@@ -21,6 +21,11 @@ def private_environment(tmp_path_factory):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", COLUMNS="160")
     for name in ("XDG_CACHE_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(home / name.lower())
+    base = tmp_path_factory.getbasetemp()
+    kernels = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"  # built once for all workers
+    kernels.mkdir(exist_ok=True)
+    (cache := Path(os.environ["XDG_CACHE_HOME"], "meshwright")).mkdir(parents=True)
+    (cache / "kernels").symlink_to(kernels)
 
 
 @pytest.fixture(scope="session", autouse=True)
