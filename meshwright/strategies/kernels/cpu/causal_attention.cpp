@@ -9,6 +9,7 @@
 namespace {
 
 constexpr Index BLOCK = 16, ROWS_AHEAD = 8;
+constexpr Index KEYS = 128;  // that are worked on at a time, while they are in cache
 
 Index padded(Index size) { return (size + BLOCK - 1) / BLOCK * BLOCK; }
 
@@ -132,34 +133,44 @@ struct Sheet {
   }
 };
 
-// For each of the first `seen` rows of `keys`, its products with a block of `queries`.
-void against_block(Sheet result, Sheet keys, Index seen, Sheet queries, Sheet turned) {
-  for (Index column = 0; column < queries.columns; column += LANES)
-    for (Index i = 0; i < BLOCK; i += LANES) turn(turned.row(column) + i, BLOCK, queries.row(i) + column, queries.columns);
+void transpose_block(Sheet turned, Sheet block) {
+  for (Index column = 0; column < block.columns; column += LANES)
+    for (Index i = 0; i < BLOCK; i += LANES) turn(turned.row(column) + i, BLOCK, block.row(i) + column, block.columns);
+}
+
+// For each of the first `seen` rows of `keys`, its products with a transposed block of queries.
+[[gnu::noinline]] void against_block(Sheet result, Sheet keys, Index seen, Sheet turned) {
   product<false>(result.data, keys.data, keys.columns, 1, turned.data, seen, keys.columns, BLOCK);
 }
 
-// For each query of a block, the sum of the first `seen` rows of `values` by its weights.
+// Adds to each query of a block the sum of the first `seen` rows of `values` by its weights.
 [[gnu::noinline]] void mix(Sheet result, Sheet weights, Sheet values, Index seen) {
-  product<false>(result.data, weights.data, 1, BLOCK, values.data, BLOCK, seen, values.columns);
+  product<true>(result.data, weights.data, 1, BLOCK, values.data, BLOCK, seen, values.columns);
 }
 
 // Adds to each of the first `seen` rows of `totals` the sum of a block's rows by that key's weights.
+// Its sums are short, and low tiles leave the registers for starting one while the last is stored.
 [[gnu::noinline]] void spread(Sheet totals, Sheet weights, Sheet block, Index seen) {
-  product<true>(totals.data, weights.data, BLOCK, 1, block.data, seen, BLOCK, block.columns);
+  const Index columns = block.columns;
+  for (Index row = 0; row < seen; row += 4)
+    for (Index column = 0; column < columns; column += BLOCK) {
+      for (Index i = 0; i < 4; ++i) __builtin_prefetch(totals.row(row + i + BLOCK) + column, 1);
+      tile<4, true>(totals.row(row) + column, weights.row(row), BLOCK, 1, block.data + column, BLOCK, columns);
+    }
 }
 
-void hide_unseen(Sheet scores, const Reach& reach) {
+// `scores` has the `seen` keys from `start` on.
+void hide_unseen(Sheet scores, const Reach& reach, Index start, Index seen) {
   IntVec firsts[2], lasts[2];
   std::memcpy(firsts, reach.firsts, sizeof firsts);
   std::memcpy(lasts, reach.lasts, sizeof lasts);
-  for (int32_t key = reach.start; key < reach.start + reach.seen; ++key) {
+  for (int32_t key = start; key < start + seen; ++key) {
     if (reach.common_first <= key && key <= reach.common_last) {
       key = reach.common_last;
       continue;
     }
     for (int half = 0; half < 2; ++half) {
-      Vec& some = vec(scores.row(key - reach.start) + half * LANES);
+      Vec& some = vec(scores.row(key - start) + half * LANES);
       some = (firsts[half] > key) | (lasts[half] < key) ? Vec{} - INFINITY : some;
     }
   }
@@ -184,10 +195,10 @@ void exponentiate(float* scores, Index seen, float* tops, float* totals) {
   for (Index half = 0; half < 2; ++half) vec(tops + half * LANES) = top[half], vec(totals + half * LANES) = total[half];
 }
 
-// Enough for the sheets of backward.
+// Enough for the sheets of either pass.
 float* sheet_memory(Shape shape) {
   const Index length = padded(shape.keys), width = padded(shape.width);
-  return scratch(4 * length * width + 2 * length * BLOCK + 4 * BLOCK * width);
+  return scratch(4 * length * width + (length + 2 * KEYS) * BLOCK + 5 * BLOCK * width);
 }
 
 }  // namespace
@@ -207,10 +218,12 @@ extern "C" void forward(const Call<4>& call, int threads) {
       const Index seen = reach.seen;
       float tops[BLOCK], totals[BLOCK];
       q.read(queries.block(first), call.scale);
-      against_block(scores, k.from(reach.start), seen, q, turned);
-      hide_unseen(scores, reach);
+      transpose_block(turned, q);
+      against_block(scores, k.from(reach.start), seen, turned);
+      hide_unseen(scores, reach, reach.start, seen);
       exponentiate(scores.data, seen, tops, totals);
-      mix(out, scores, v.from(reach.start), seen);
+      out.clear();
+      for (Index key = 0; key < seen; key += KEYS) mix(out, scores.from(key), v.from(reach.start + key), std::min(KEYS, seen - key));
       out.write(outputs.block(first), [&](Index i) { return 1 / totals[i]; });
       for (Index i = 0; i < std::min(BLOCK, length - first); ++i)
         call.log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
@@ -226,7 +239,8 @@ extern "C" void backward(const Call<8>& call, int threads) {
     float* memory = sheet_memory(call.shape);
     const Sheet k(memory, keys, width), v(memory, keys, width), d_k(memory, keys, width), d_v(memory, keys, width);
     const Sheet q(memory, BLOCK, width), d_out(memory, BLOCK, width), d_q(memory, BLOCK, width);
-    const Sheet weights(memory, keys, BLOCK), d_scores(memory, keys, BLOCK), turned(memory, width, BLOCK);
+    const Sheet weights(memory, KEYS, BLOCK), d_scores(memory, KEYS, BLOCK);
+    const Sheet turned_q(memory, width, BLOCK), turned_d_out(memory, width, BLOCK);
     k.read(head_of(call, K, shared));
     v.read(head_of(call, V, shared));
     d_k.clear();
@@ -234,7 +248,6 @@ extern "C" void backward(const Call<8>& call, int threads) {
     for (Index block = 0; block < group * blocks; ++block) {
       const Index head = shared * group + block / blocks, first = block % blocks * BLOCK;
       const Reach reach(call, head, first);
-      const Index start = reach.start, seen = reach.seen;
       const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
       const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
       q.read(queries.block(first), call.scale);
@@ -245,18 +258,24 @@ extern "C" void backward(const Call<8>& call, int threads) {
         log_sum[i] = call.log_sums[head * length + first + i];
         mean[i] = row_sum(width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
       }
-      against_block(weights, k.from(start), seen, q, turned);
-      hide_unseen(weights, reach);
-      against_block(d_scores, v.from(start), seen, d_out, turned);
-      for (Index at = 0; at < seen * BLOCK; at += BLOCK)
-        for (Index lane = 0; lane < BLOCK; lane += LANES) {
-          Vec &weight = vec(weights.data + at + lane), &d_score = vec(d_scores.data + at + lane);
-          const Vec found = weight = exponential(weight - vec(log_sum + lane));
-          d_score = found * (d_score - vec(mean + lane));
-        }
-      spread(d_v.from(start), weights, d_out, seen);
-      spread(d_k.from(start), d_scores, q, seen);
-      mix(d_q, d_scores, k.from(start), seen);
+      transpose_block(turned_q, q);
+      transpose_block(turned_d_out, d_out);
+      d_q.clear();
+      for (Index start = reach.start, end = start + reach.seen; start < end; start += KEYS) {
+        const Index seen = std::min(KEYS, end - start);
+        against_block(weights, k.from(start), seen, turned_q);
+        hide_unseen(weights, reach, start, seen);
+        against_block(d_scores, v.from(start), seen, turned_d_out);
+        for (Index at = 0; at < seen * BLOCK; at += BLOCK)
+          for (Index lane = 0; lane < BLOCK; lane += LANES) {
+            Vec &weight = vec(weights.data + at + lane), &d_score = vec(d_scores.data + at + lane);
+            const Vec found = weight = exponential(weight - vec(log_sum + lane));
+            d_score = found * (d_score - vec(mean + lane));
+          }
+        mix(d_q, d_scores, k.from(start), seen);
+        spread(d_v.from(start), weights, d_out, seen);
+        spread(d_k.from(start), d_scores, q, seen);
+      }
       d_q.write(of_queries.block(first), [&](Index) { return call.scale; });
     }
     d_k.write(head_of(call, D_K, shared), [](Index) { return 1; });

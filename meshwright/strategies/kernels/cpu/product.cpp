@@ -43,7 +43,6 @@ struct Fetcher {
     run_end = next + run, lines = run / LINE * (by_rows ? height : width);
   }
   void fetch_line() {
-    if (lines <= 0) return;
     __builtin_prefetch(next, 0, 2);
     --lines, next += LINE;
     if (next == run_end) run_end += stride, next = run_end - run;
@@ -67,22 +66,28 @@ template <Index HEIGHT>
       for (Index j = 0; j < VECTORS; ++j) sums[i][j] += right[j] * left[i * a.row_stride];
     left += a.column_stride, panel += PANEL;
   };
-  for (; depth >= PACE; depth -= PACE) {
-    ahead.fetch_line();
+  Fetcher own = ahead;  // in registers
+  for (; depth >= PACE && own.lines > 0; depth -= PACE) {
+    own.fetch_line();
 #pragma GCC unroll 4
     for (Index step = 0; step < PACE; ++step) add_step();
   }
+  ahead = own;
+#pragma GCC unroll 2
   for (; depth; --depth) add_step();
-  float edge[HEIGHT][PANEL];
+  float edge[HEIGHT][PANEL];  // for a panel that ends beyond c
+  const bool is_whole = width >= PANEL;
+  if (is_whole && start.data) {
 #pragma GCC unroll 6
-  for (Index i = 0; i < HEIGHT; ++i) {
-    float *out = c.data + i * c.row_stride, *first = start.data + i * start.row_stride;
-#pragma GCC unroll 4
-    for (Index j = 0; j < VECTORS; ++j)
-      if (width < PANEL) wide(edge[i] + j * WIDE) = sums[i][j];
-      else wide(out + j * WIDE) = start.data ? wide(first + j * WIDE) + sums[i][j] : sums[i][j];
+    for (Index i = 0; i < HEIGHT; ++i)
+      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += wide(start.data + i * start.row_stride + j * WIDE);
   }
-  for (Index i = 0; i < HEIGHT && width < PANEL; ++i)
+  float* out = is_whole ? c.data : edge[0];
+  const Index stride = is_whole ? c.row_stride : PANEL;
+#pragma GCC unroll 6
+  for (Index i = 0; i < HEIGHT; ++i)
+    for (Index j = 0; j < VECTORS; ++j) wide(out + i * stride + j * WIDE) = sums[i][j];
+  for (Index i = 0; i < HEIGHT && !is_whole; ++i)
     for (Index j = 0; j < width; ++j) *c.at(i, j) = start.data ? *start.at(i, j) + edge[i][j] : edge[i][j];
 }
 
@@ -129,8 +134,9 @@ void copy_strip(float* to, Matrix a, Index height, Index depth) {
   for (Index step = 0; step < depth; ++step) {
     float* from = a.data + step * a.column_stride;
     for (Index row = 0; row < height + LINE; row += LINE) __builtin_prefetch(from + ROWS_AHEAD * a.column_stride + row);
-    for (Index row = 0; row < height; row += ROWS)
-      vec(to + row * (depth + 1) + step * ROWS) = load(from + row, std::min(LANES, height - row));
+    Index row = 0;
+    for (; row + LANES <= height; row += ROWS) vec(to + row * (depth + 1) + step * ROWS) = vec(from + row);
+    for (; row < height; row += ROWS) vec(to + row * (depth + 1) + step * ROWS) = load(from + row, height - row);
   }
 }
 
