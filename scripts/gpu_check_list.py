@@ -59,11 +59,18 @@ COMPARISONS = {
     "gpt2 with wide heads": [BF16, f"{BF16} run.deterministic=true"],
     "llama": [
         *(MESH, f"{MESH} {BF16} passes.sharding.stage=3", f"parallel.mp=2 {FAST}", f"{FAST} {BF16}"),
-        *(f"parallel.cp=2 {BF16}", f"data.packing=documents model.lora.rank=8 {BF16}", f"{MESH} optim.name=muon"),
+        *(
+            f"parallel.cp=2 {BF16}",
+            f"data.packing=documents data.val_fraction=0 model.lora.rank=8 {BF16}",
+            f"{MESH} optim.name=muon",
+        ),
     ],
     "window": ["parallel.mp=2", f"{FAST} {BF16}"],
     "soft cap": ["parallel.mp=2", f"{FAST} {BF16}"],
-    "experts": ["parallel.dp=2 parallel.ep=2 loss.balance=0.01", f"{TWO_EXPERTS} parallel.dp=2 parallel.ep=2 {FAST} {BF16}"],
+    "experts": [
+        "parallel.dp=2 parallel.ep=2 loss.balance=0.01",
+        f"{TWO_EXPERTS} parallel.dp=2 parallel.ep=2 {FAST} {BF16}",
+    ],
     "exact": [MESH, f"parallel.dp=3 passes.sharding.stage=3 {BF16}"],  # a match includes one device's bits
     "mask": ["data.seq_len=32", f"data.seq_len=32 {BF16}", f"data.seq_len=13 {BF16}"],  # kernels want multiples of 8
 }

@@ -137,7 +137,8 @@ def memory(_: argparse.Namespace) -> None:
     print("Peak tensor memory of the fullest rank, predicted against measured")
     errors = []
     for model, layout in CONFIGS:
-        job = config_job(model, layout, 2)
+        through_gloo = " run.shared_memory=false" * ("stage=3" in layout)  # shared weights would escape the count
+        job = config_job(model, layout + through_gloo, 2)
         predicted = max(Forecast.of(job.config, job.plan).costs.peaks)
         errors.append(compared(f"{model} {layout}", predicted / 2**20, peak_bytes(job) / 2**20, "MiB"))
     summarise(errors)
