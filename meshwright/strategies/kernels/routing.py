@@ -53,9 +53,8 @@ def rows_to_tokens(rows: Tensor, pairs: Tensor, tokens: int, choices: int, summe
         ranked, places = pairs.sort()
         firsts = torch.searchsorted(ranked, torch.arange(tokens, device=rows.device) * choices)
         return F.embedding_bag(places, rows, firsts, mode="sum")
-    by_token = (
-        rows.new_zeros(tokens * choices, rows.shape[1]).index_copy_(0, pairs, rows).unflatten(0, (tokens, choices))
-    )
+    by_pair = rows.new_zeros(tokens * choices, rows.shape[1]).index_copy_(0, pairs, rows)
+    by_token = by_pair.unflatten(0, (tokens, choices))
     return by_token.sum(1) if summed else by_token
 
 

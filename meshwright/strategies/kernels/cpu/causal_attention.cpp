@@ -223,7 +223,8 @@ extern "C" void forward(const Call<4>& call, int threads) {
       hide_unseen(scores, reach, reach.start, seen);
       exponentiate(scores.data, seen, tops, totals);
       out.clear();
-      for (Index key = 0; key < seen; key += KEYS) mix(out, scores.from(key), v.from(reach.start + key), std::min(KEYS, seen - key));
+      for (Index key = 0; key < seen; key += KEYS)
+        mix(out, scores.from(key), v.from(reach.start + key), std::min(KEYS, seen - key));
       out.write(outputs.block(first), [&](Index i) { return 1 / totals[i]; });
       for (Index i = 0; i < std::min(BLOCK, length - first); ++i)
         call.log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
