@@ -42,3 +42,19 @@ def fork_server_ready_to_save():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["AVX512", "AVX2", "DEFAULT"])
+def instructions(request, monkeypatch):
+    """Builds the C++ kernels for each set that this processor runs. The sizes of vectors and tiles follow it."""
+    import torch
+
+    from meshwright.strategies.kernels.cpu import library
+
+    best = torch.backends.cpu.get_cpu_capability()
+    if request.param not in (best, "DEFAULT", "AVX2" if best == "AVX512" else None):
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setitem(library._INSTRUCTIONS, best, library._INSTRUCTIONS.get(request.param, []))
+    library._library.cache_clear()
+    yield
+    library._library.cache_clear()

@@ -16,7 +16,7 @@ from meshwright.testing import assert_matches_reference, check_pass, small_job
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 7, 5), (2, 2, 16, 16), (1, 3, 50, 24), (1, 2, 300, 64)])
 @pytest.mark.parametrize(("spread", "scale"), [(1, 0.2), (4, 0.7)])
-def test_attention_is_as_close_to_float64_as_torch_is(shape, spread, scale):
+def test_attention_is_as_close_to_float64_as_torch_is(instructions, shape, spread, scale):
     torch.manual_seed(0)
     *qkv, seed = (spread * torch.randn(shape).transpose(1, 2).contiguous().transpose(1, 2) for _ in range(4))
 
@@ -50,7 +50,7 @@ def test_joined_attention_gives_the_same_bits_whatever_ran_before(batch, heads, 
 
 @pytest.mark.parametrize("kernel", [row_loss, row_loss_])
 @pytest.mark.parametrize("shape", [(2, 1), (2, 3, 8), (5, 43), (4, 50257)])
-def test_cross_entropy_gives_the_float64_loss_and_gradient(kernel, shape):
+def test_cross_entropy_gives_the_float64_loss_and_gradient(instructions, kernel, shape):
     torch.manual_seed(0)
     logits, targets = torch.randn(shape) * 4 - 100, torch.randint(shape[-1], shape[:-1])
     targets.view(-1)[:2] = torch.tensor([-100, shape[-1] - 1])
@@ -63,7 +63,7 @@ def test_cross_entropy_gives_the_float64_loss_and_gradient(kernel, shape):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5, 8), (40, 53)])
-def test_bias_gelu_gives_the_float64_values_and_gradients(shape):
+def test_bias_gelu_gives_the_float64_values_and_gradients(instructions, shape):
     torch.manual_seed(0)
     x, bias, seed = torch.randn(shape) ** 3 * 3, torch.randn(shape[-1]), torch.randn(shape)
     inputs = [x.double().requires_grad_(), bias.double().requires_grad_()]

@@ -1,10 +1,9 @@
-import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import layout, op_counts
 
-from meshwright.strategies.kernels.cpu import library, product
+from meshwright.strategies.kernels.cpu import product
 from meshwright.testing import check_pass
 
 SIDES = st.integers(1, 20) | st.integers(60, 200)
@@ -16,19 +15,6 @@ VIEWS = {
     "one row": lambda rows, columns: torch.randn(columns).expand(rows, columns),
     "one column": lambda rows, columns: torch.randn(rows, 1).expand(rows, columns),
 }
-
-
-@pytest.fixture(params=["AVX512", "AVX2", "DEFAULT"], scope="module")
-def instructions(request):
-    """The size of a tile follows them."""
-    best = torch.backends.cpu.get_cpu_capability()
-    if request.param not in (best, "DEFAULT", "AVX2" if best == "AVX512" else None):
-        pytest.skip(f"this processor has no {request.param}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(library._INSTRUCTIONS, best, library._INSTRUCTIONS.get(request.param, []))
-        library._library.cache_clear()
-        yield
-    library._library.cache_clear()
 
 
 def on_threads(count, call):

@@ -1,14 +1,16 @@
-// Causal attention in float32, for 16 queries at a time against only the keys that they may see.
+// Causal attention in float32, for a BLOCK of queries at a time against only the keys that they may see.
 //
-// Scores are held transposed, a row of 16 for each key, so that the softmax needs no work across a vector's lanes.
-// A head's tensors are copied into dense sheets, padded with zeros to multiples of 16 both ways.
+// Scores are held transposed, a row of BLOCK for each key, so that the softmax needs no work across a vector's lanes.
+// A head's tensors are copied into dense sheets, padded with zeros to multiples of BLOCK both ways.
 #include <cmath>
 
 #include "vectors.h"
 
 namespace {
 
-constexpr Index BLOCK = 16, ROWS_AHEAD = 8;
+constexpr Index BLOCK = 2 * LANES, ROWS_AHEAD = 8;
+// The heights of tiles, which suit the count of registers. A block is a first tile and some later ones.
+constexpr Index FIRST_ROWS = LANES == 8 ? 6 : 8, LATER_ROWS = LANES == 8 ? 5 : 8, LOW_ROWS = LANES / 2;
 constexpr Index KEYS = 128;  // that are worked on at a time, while they are in cache
 
 Index padded(Index size) { return (size + BLOCK - 1) / BLOCK * BLOCK; }
@@ -32,15 +34,14 @@ template <Index ROWS, bool ADD>
 }
 
 // c (rows x columns) = a (rows x depth) times b (depth x columns), plus c itself if ADD. b and c are dense.
-// Tiles of six rows fill AVX2's registers.
 template <bool ADD>
 [[gnu::always_inline]] inline void product(float* c, float* a, Index a_row, Index a_step, float* b, Index rows, Index depth, Index columns) {
   for (Index row = 0; row < rows; row += BLOCK)
     for (Index column = 0; column < columns; column += BLOCK) {
       float *out = c + row * columns + column, *left = a + row * a_row;
-      tile<6, ADD>(out, left, a_row, a_step, b + column, depth, columns);
-      for (Index i = 6; i < BLOCK; i += 5)
-        tile<5, ADD>(out + i * columns, left + i * a_row, a_row, a_step, b + column, depth, columns);
+      tile<FIRST_ROWS, ADD>(out, left, a_row, a_step, b + column, depth, columns);
+      for (Index i = FIRST_ROWS; i < BLOCK; i += LATER_ROWS)
+        tile<LATER_ROWS, ADD>(out + i * columns, left + i * a_row, a_row, a_step, b + column, depth, columns);
     }
 }
 
@@ -65,7 +66,7 @@ struct Rows {
   Index stride, count, width;
   // A head's rows lie too far apart for a processor to fetch them ahead by itself.
   float* row(Index index) const {
-    for (Index at = 0; at < width; at += BLOCK) __builtin_prefetch(data + (index + ROWS_AHEAD) * stride + at);
+    for (Index at = 0; at < width; at += LINE) __builtin_prefetch(data + (index + ROWS_AHEAD) * stride + at);
     return data + index * stride;
   }
   Rows block(Index first) const { return {data + first * stride, stride, std::min(BLOCK, count - first), width}; }
@@ -152,10 +153,11 @@ void transpose_block(Sheet turned, Sheet block) {
 // Its sums are short, and low tiles leave the registers for starting one while the last is stored.
 [[gnu::noinline]] void spread(Sheet totals, Sheet weights, Sheet block, Index seen) {
   const Index columns = block.columns;
-  for (Index row = 0; row < seen; row += 4)
+  for (Index row = 0; row < seen; row += LOW_ROWS)
     for (Index column = 0; column < columns; column += BLOCK) {
-      for (Index i = 0; i < 4; ++i) __builtin_prefetch(totals.row(row + i + BLOCK) + column, 1);
-      tile<4, true>(totals.row(row) + column, weights.row(row), BLOCK, 1, block.data + column, BLOCK, columns);
+      for (Index i = 0; i < LOW_ROWS; ++i)
+        for (Index at = 0; at < BLOCK; at += LINE) __builtin_prefetch(totals.row(row + i + BLOCK) + column + at, 1);
+      tile<LOW_ROWS, true>(totals.row(row) + column, weights.row(row), BLOCK, 1, block.data + column, BLOCK, columns);
     }
 }
 

@@ -12,7 +12,9 @@ static float largest(float* x, Index columns) {
     for (Index i = 0; i < 4; ++i) tops[i] = larger(vec(x + first + i * LANES), tops[i]);
   Vec top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
   across(first, columns, [&](Index at, Index count) { top = larger(load(x + at, count, -INFINITY), top); });
-  return std::max({top[0], top[1], top[2], top[3], top[4], top[5], top[6], top[7]});
+  float lanes[LANES];
+  vec(lanes) = top;
+  return *std::max_element(lanes, lanes + LANES);
 }
 
 // `gradient` may be `logits`. The loss is summed in the order of the rows, whatever the count of threads.

@@ -7,21 +7,26 @@
 namespace {
 
 #ifdef __AVX512F__
-constexpr Index WIDE = 16, VECTORS = 4, BLOCK_FLOATS = 128 * 1024;
+constexpr Index VECTORS = 4, BLOCK_FLOATS = 128 * 1024;
 #else
-constexpr Index WIDE = 8, VECTORS = 2, BLOCK_FLOATS = 72 * 1024;
+constexpr Index VECTORS = 2, BLOCK_FLOATS = 72 * 1024;
 #endif
-typedef float Wide __attribute__((vector_size(4 * WIDE), aligned(4), may_alias));
 
 // A tile of ROWS x PANEL sums fills the registers. A STRIP of rows is copied at a time, where a is transposed.
-constexpr Index ROWS = 6, PANEL = VECTORS * WIDE, STRIP = 32 * ROWS, MOST_DEPTH = 384, ROWS_AHEAD = 8, LINE = 16;
+constexpr Index ROWS = 6, PANEL = VECTORS * LANES, STRIP = 32 * ROWS, MOST_DEPTH = 384, ROWS_AHEAD = 8;
 constexpr Index PACE = 4;  // a tile's steps for each cache line that it fetches ahead
 
-Wide& wide(float* at) { return *reinterpret_cast<Wide*>(at); }
 Index pieces(Index size, Index most) { return (size + most - 1) / most; }
 
 // The size of even pieces of about `most`, as a multiple of `unit`.
 Index piece_size(Index size, Index most, Index unit) { return pieces(pieces(size, pieces(size, most)), unit) * unit; }
+
+// Every processor keeps up with one line of a panel a step. With four, AMD's gain from being asked, and Intel's lose.
+#ifdef __AVX512F__
+const bool FETCHES_PANELS = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool FETCHES_PANELS = false;
+#endif
 
 // One of its strides is 1, or else it is all zeros and stands for no matrix.
 struct Matrix {
@@ -55,13 +60,13 @@ template <Index HEIGHT>
                                         Fetcher& ahead) {
   for (Index i = 0; i < HEIGHT; ++i)
     for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(c.at(i, 0) + j, 1);
-  Wide sums[HEIGHT][VECTORS] = {};
+  Vec sums[HEIGHT][VECTORS] = {};
   float* left = a.data;
   auto add_step = [&]() __attribute__((always_inline)) {
-    if constexpr (PANEL > LINE)  // the processor itself keeps up with one line a step
+    if (FETCHES_PANELS)
       for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(panel + 2 * ROWS_AHEAD * PANEL + j);
-    Wide right[VECTORS];
-    for (Index j = 0; j < VECTORS; ++j) right[j] = wide(panel + j * WIDE);
+    Vec right[VECTORS];
+    for (Index j = 0; j < VECTORS; ++j) right[j] = vec(panel + j * LANES);
     for (Index i = 0; i < HEIGHT; ++i)
       for (Index j = 0; j < VECTORS; ++j) sums[i][j] += right[j] * left[i * a.row_stride];
     left += a.column_stride, panel += PANEL;
@@ -80,13 +85,13 @@ template <Index HEIGHT>
   if (is_whole && start.data) {
 #pragma GCC unroll 6
     for (Index i = 0; i < HEIGHT; ++i)
-      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += wide(start.data + i * start.row_stride + j * WIDE);
+      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += vec(start.data + i * start.row_stride + j * LANES);
   }
   float* out = is_whole ? c.data : edge[0];
   const Index stride = is_whole ? c.row_stride : PANEL;
 #pragma GCC unroll 6
   for (Index i = 0; i < HEIGHT; ++i)
-    for (Index j = 0; j < VECTORS; ++j) wide(out + i * stride + j * WIDE) = sums[i][j];
+    for (Index j = 0; j < VECTORS; ++j) vec(out + i * stride + j * LANES) = sums[i][j];
   for (Index i = 0; i < HEIGHT && !is_whole; ++i)
     for (Index j = 0; j < width; ++j) *c.at(i, j) = start.data ? *start.at(i, j) + edge[i][j] : edge[i][j];
 }
@@ -112,14 +117,15 @@ void copy_panels(float* to, Matrix b, Index depth, Index width) {
         for (Index step = first; step < std::min(depth, first + ROWS_AHEAD); ++step) {
           float* from = b.data + step * b.row_stride + column;
           for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(from + ROWS_AHEAD * b.row_stride + j);
-          for (Index j = 0; j < PANEL; j += WIDE) wide(to + column * depth + step * PANEL + j) = wide(from + j);
+          for (Index j = 0; j < PANEL; j += LANES) vec(to + column * depth + step * PANEL + j) = vec(from + j);
         }
   else
     for (Index column = 0; column < whole; column += PANEL) {
       for (Index step = 0; step < turned; step += LANES)
         for (Index j = 0; j < PANEL; j += LANES) {
           float* from = b.data + step + (column + j) * b.column_stride;
-          for (Index i = 0; i < LANES / 2; ++i) __builtin_prefetch(from + (PANEL + i + step % LINE / 2) * b.column_stride);
+          for (Index i = 0; i < LANES * LANES / LINE; ++i)
+            __builtin_prefetch(from + (PANEL + i + step % LINE / 2) * b.column_stride);
           turn(to + column * depth + step * PANEL + j, PANEL, from, b.column_stride);
         }
       for (Index step = turned; step < depth; ++step)
@@ -129,14 +135,14 @@ void copy_panels(float* to, Matrix b, Index depth, Index width) {
     for (Index column = whole; column < whole + PANEL; ++column) *place(step, column) = column < width ? *b.at(step, column) : 0;
 }
 
-// For each ROWS rows of a transposed a, their values step by step, with room for a whole vector to spill over.
+// For each ROWS rows of a transposed a, their values step by step, with room to copy them eight at a time.
 void copy_strip(float* to, Matrix a, Index height, Index depth) {
   for (Index step = 0; step < depth; ++step) {
     float* from = a.data + step * a.column_stride;
     for (Index row = 0; row < height + LINE; row += LINE) __builtin_prefetch(from + ROWS_AHEAD * a.column_stride + row);
     Index row = 0;
-    for (; row + LANES <= height; row += ROWS) vec(to + row * (depth + 1) + step * ROWS) = vec(from + row);
-    for (; row < height; row += ROWS) vec(to + row * (depth + 1) + step * ROWS) = load(from + row, height - row);
+    for (; row + 8 <= height; row += ROWS) std::memcpy(to + row * (depth + 1) + step * ROWS, from + row, 8 * sizeof(float));
+    for (; row < height; row += ROWS) std::copy_n(from + row, height - row, to + row * (depth + 1) + step * ROWS);
   }
 }
 

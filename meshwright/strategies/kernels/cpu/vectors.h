@@ -12,15 +12,51 @@
 #endif
 
 using Index = int64_t;
-typedef float Vec __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t IntVec __attribute__((vector_size(32)));
+#ifdef __AVX512F__
+#include <immintrin.h>
+constexpr Index LANES = 16;
+#else
 constexpr Index LANES = 8;
+#endif
+constexpr Index LINE = 16;  // floats in a cache line
+typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
 
 inline Vec& vec(float* at) { return *reinterpret_cast<Vec*>(at); }
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// `load` and `store` touch the first `count` lanes, and the others load as `filler`. `turn` transposes a square.
+#ifdef __AVX512F__
+
+inline float lane_sum(Vec x) { return _mm512_reduce_add_ps(x); }
+
+inline Vec load(float* from, Index count, float filler = 0) {
+  return count == LANES ? vec(from) : Vec(_mm512_mask_loadu_ps(Vec{} + filler, (1 << count) - 1, from));
+}
+
+inline void store(float* to, Vec x, Index count) {
+  if (count == LANES) vec(to) = x;
+  else _mm512_mask_storeu_ps(to, (1 << count) - 1, x);
+}
+
+[[gnu::always_inline]] inline void turn(float* to, Index to_row, float* from, Index from_row) {
+  Vec r[LANES], s[LANES];
+  for (Index i = 0; i < LANES; ++i) r[i] = vec(from + i * from_row);
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    for (Index i = 0; i < 8; ++i) {
+      s[2 * i] = SHUFFLE(r[i], r[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      s[2 * i + 1] = SHUFFLE(r[i], r[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+    for (Index i = 0; i < LANES; ++i) r[i] = s[i];
+  }
+  for (Index i = 0; i < LANES; ++i) vec(to + i * to_row) = r[i];
+}
+
+#else
+
 inline float lane_sum(Vec x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
 
-// The first `count` lanes. The others hold `filler`.
 inline Vec load(float* from, Index count, float filler = 0) {
   if (count == LANES) return vec(from);
   Vec x = Vec{} + filler;
@@ -32,6 +68,26 @@ inline void store(float* to, Vec x, Index count) {
   if (count == LANES) vec(to) = x;
   else std::memcpy(to, &x, count * sizeof(float));
 }
+
+[[gnu::always_inline]] inline void turn(float* to, Index to_row, float* from, Index from_row) {
+  Vec r[LANES], s[LANES];
+  for (Index i = 0; i < 4; ++i) {
+    Vec upper = vec(from + i * from_row), lower = vec(from + (i + 4) * from_row);
+    r[i] = SHUFFLE(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
+    r[i + 4] = SHUFFLE(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
+  }
+  for (int round = 0; round < 2; ++round) {
+    for (Index i = 0; i < LANES; i += 2) {
+      const Index source = i / 4 * 4 + i % 4 / 2;
+      s[i] = SHUFFLE(r[source], r[source + 2], 0, 8, 1, 9, 4, 12, 5, 13);
+      s[i + 1] = SHUFFLE(r[source], r[source + 2], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    for (Index i = 0; i < LANES; ++i) r[i] = s[i];
+  }
+  for (Index i = 0; i < LANES; ++i) vec(to + i * to_row) = r[i];
+}
+
+#endif
 
 // Calls `work` with each vector's first column and its count of lanes, which is a constant for all but the last.
 template <typename Work>
@@ -50,25 +106,6 @@ template <typename Term>
     total += lane_sum(part);
   }
   return total;
-}
-
-// Transposes a square of LANES rows.
-[[gnu::always_inline]] inline void turn(float* to, Index to_row, float* from, Index from_row) {
-  Vec r[LANES], s[LANES];
-  for (Index i = 0; i < 4; ++i) {
-    Vec upper = vec(from + i * from_row), lower = vec(from + (i + 4) * from_row);
-    r[i] = SHUFFLE(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
-    r[i + 4] = SHUFFLE(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
-  }
-  for (int round = 0; round < 2; ++round) {
-    for (Index i = 0; i < LANES; i += 2) {
-      const Index source = i / 4 * 4 + i % 4 / 2;
-      s[i] = SHUFFLE(r[source], r[source + 2], 0, 8, 1, 9, 4, 12, 5, 13);
-      s[i + 1] = SHUFFLE(r[source], r[source + 2], 2, 10, 3, 11, 6, 14, 7, 15);
-    }
-    for (Index i = 0; i < LANES; ++i) r[i] = s[i];
-  }
-  for (Index i = 0; i < LANES; ++i) vec(to + i * to_row) = r[i];
 }
 
 // This thread's working memory, aligned to a cache line. It holds anything, and lasts until the thread asks again.
