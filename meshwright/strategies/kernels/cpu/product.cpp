@@ -21,11 +21,11 @@ Index pieces(Index size, Index most) { return (size + most - 1) / most; }
 // The size of even pieces of about `most`, as a multiple of `unit`.
 Index piece_size(Index size, Index most, Index unit) { return pieces(pieces(size, pieces(size, most)), unit) * unit; }
 
-// Every processor keeps up with one line of a panel a step. With four, AMD's gain from being asked, and Intel's lose.
+// Whether to ask ahead for what is in the second-level cache already. AMD's cores gain by it, and Intel's lose.
 #ifdef __AVX512F__
-const bool FETCHES_PANELS = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+const bool ASKS_AHEAD = (__builtin_cpu_init(), !__builtin_cpu_is("intel"));
 #else
-constexpr bool FETCHES_PANELS = false;
+constexpr bool ASKS_AHEAD = true;
 #endif
 
 // One of its strides is 1, or else it is all zeros and stands for no matrix.
@@ -63,7 +63,7 @@ template <Index HEIGHT>
   Vec sums[HEIGHT][VECTORS] = {};
   float* left = a.data;
   auto add_step = [&]() __attribute__((always_inline)) {
-    if (FETCHES_PANELS)
+    if (PANEL > LINE && ASKS_AHEAD)  // any processor keeps up with one line a step
       for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(panel + 2 * ROWS_AHEAD * PANEL + j);
     Vec right[VECTORS];
     for (Index j = 0; j < VECTORS; ++j) right[j] = vec(panel + j * LANES);
@@ -124,7 +124,7 @@ void copy_panels(float* to, Matrix b, Index depth, Index width) {
       for (Index step = 0; step < turned; step += LANES)
         for (Index j = 0; j < PANEL; j += LANES) {
           float* from = b.data + step + (column + j) * b.column_stride;
-          for (Index i = 0; i < LANES * LANES / LINE; ++i)
+          for (Index i = 0; i < LANES * LANES / LINE && ASKS_AHEAD; ++i)
             __builtin_prefetch(from + (PANEL + i + step % LINE / 2) * b.column_stride);
           turn(to + column * depth + step * PANEL + j, PANEL, from, b.column_stride);
         }
