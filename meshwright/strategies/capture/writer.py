@@ -103,7 +103,7 @@ class GraphWriter(Builder):
     def dropout(self, x: fx.Node, rate: float) -> fx.Node:
         if rate == 1:
             return self.call(aten.mul.Tensor, x, 0)
-        if not rate:
+        if not _checked(rate):
             return x
         dropped = self.call(ops.dropout, self.reshape(x, value(x).shape or [1]), rate, next(self._dropout_sites))
         return self.reshape(dropped, value(x).shape)
@@ -116,9 +116,15 @@ class GraphWriter(Builder):
         if mask is not None and lengths[0] == lengths[1] and (reach := self.constants.reach_of(mask, lengths[0])):
             mask, causal, more["window"] = None, True, reach if reach < lengths[0] else None
         more = {key: item for key, item in more.items() if item is not None}
-        return self.call(
-            ops.attention, *qkv, mask, causal, scale, rate, next(self._dropout_sites) if rate else 0, **more
-        )
+        site = next(self._dropout_sites) if _checked(rate) else 0
+        return self.call(ops.attention, *qkv, mask, causal, scale, rate, site, **more)
+
+
+def _checked(rate: float) -> float:
+    """torch checks a rate in its kernels, which tracing does not run."""
+    if not 0 <= rate < 1:
+        raise NotCapturedError(f"it has a dropout rate of {rate}. Give a share from 0 to below 1, such as 0.1")
+    return rate
 
 
 def _lacks_kernel(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
