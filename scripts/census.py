@@ -3,11 +3,13 @@
 
     python scripts/census.py --page docs/families.md    # every family: about 20 minutes on two cores
     python scripts/census.py qwen3 mixtral
+    python scripts/census.py passes=fast passes.amp.dtype=bf16    # words with = are further overrides
 
 Each model is saved by `transformers`, and loaded by `model.pretrained`.
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import re
@@ -53,7 +55,7 @@ and no rules given. It has not tried the families' published weights, or setting
 """
 
 
-def judge(family: str) -> tuple[str, str]:
+def judge(further: list[str], family: str) -> tuple[str, str]:
     """An outcome, and its cause."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +66,7 @@ def judge(family: str) -> tuple[str, str]:
             return "skipped", str(error)
         try:
             overrides = f"model.pretrained={folder}/model run.dir={folder}/run {LAYOUT} {JOB}"
-            (verdict,) = meshwright.compare(*overrides.split())
+            (verdict,) = meshwright.compare(*overrides.split(), *further)
         except meshwright.ConfigError as error:
             return "refused", str(error).replace(f"{folder}/", "")
         except Exception as error:
@@ -94,12 +96,18 @@ def main() -> None:
     parser.add_argument("--page", type=Path, help="write the outcomes there, as Markdown")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
-    families, outcomes = arguments.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
+    further = [word for word in arguments.families if "=" in word]
+    if further and arguments.page:
+        parser.error("the page is for the script's own settings, so give no overrides with --page")
+    named = [word for word in arguments.families if word not in further]
+    families, outcomes = named or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
-        for family, (outcome, cause) in zip(families, pool.map(judge, families), strict=True):
+        for family, (outcome, cause) in zip(
+            families, pool.map(functools.partial(judge, further), families), strict=True
+        ):
             outcomes[family] = outcome, cause
             print(f"{family:30}{outcome:10}{' '.join(cause.split())}", flush=True)
     if arguments.page:

@@ -4,6 +4,7 @@
 The ranks are threads, whose transport enforces NCCL's rules.
 
     python scripts/five_axes.py --seeds 0 60
+    python scripts/five_axes.py --seeds 0 60 passes.amp.dtype=bf16
 """
 
 import argparse
@@ -22,7 +23,7 @@ MIXTURES, DENSE = ("mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3"), ("mistral"
 JOB = "model.pretrained=model train.steps=1 train.global_batch_size=12 launcher=threads wandb.mode=disabled"
 
 
-def prepare_mix(seed):
+def prepare_mix(seed, further=()):
     """The job and its overrides. Its model and its data are written to the working directory."""
     pick = random.Random(seed).choice
     family, dp, cp, mp, pp = pick((*MIXTURES, *MIXTURES, *DENSE)), 1, 1, 1, 1
@@ -52,19 +53,20 @@ def prepare_mix(seed):
         pick(["", "", "model.args.attention_dropout=0.1"]),
         pick(["", "loss.balance=0.1"]) if family in MIXTURES else "",
     ]
-    overrides = " ".join(words).split()
+    overrides = [*" ".join(words).split(), *further]
     return prepare(load_config([*JOB.split(), *overrides])), " ".join([family, *overrides])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 60), metavar=("FIRST", "STOP"))
-    failed = 0
-    for seed in range(*parser.parse_args().seeds):
+    parser.add_argument("overrides", nargs="*", help="for every mix")
+    arguments, failed = parser.parse_args(), 0
+    for seed in range(*arguments.seeds):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             described = ""
             try:
-                job, described = prepare_mix(seed)
+                job, described = prepare_mix(seed, arguments.overrides)
                 assert_matches_reference(job)
                 print(seed, "matches", flush=True)
             except Exception as error:

@@ -38,6 +38,7 @@ def lower_rotary(builder: LocalBuilder, node: fx.Node) -> Lowered:
     local, cos, sin = (swapped(builder.local[each]) for each in operands(node))
 
     def pullback(seed: fx.Node) -> Terms:
+        seed = builder.cast(seed, torch.float32) if backward is native_rotary_backward else seed  # `amp` narrows it
         yield x, swapped(builder.cast(builder.call(backward, swapped(seed), cos, sin), value(x).dtype))
 
     return swapped(builder.cast(builder.call(forward, local, cos, sin), value(node).dtype)), pullback

@@ -133,6 +133,25 @@ def test_other_llama_shapes_match_when_fused(family, settings):
     assert_matches_reference(job)
 
 
+def test_a_float32_head_norm_before_16_bit_attention():
+    """Its rotary is native, and attention's gradient comes to it in 16 bits."""
+    words = (
+        "model._target_=transformers.Qwen3ForCausalLM passes=fast passes.inductor.enabled=false passes.amp.dtype=bf16"
+    )
+    job = small_job(*SMALL, "model.args.head_dim=8", *words.split())
+    assert op_counts(job.plan, "backward")["native_rotary_backward"] == 4
+    assert_matches_reference(job)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_native_kernel_refuses_a_type_that_it_would_misread(device):
+    x = torch.ones(1, 1, 1, 2, device=device)
+    with pytest.raises(TypeError, match=r"takes torch\.float32, and was given torch\.bfloat16"):
+        native_rotary_backward(x.bfloat16(), x, x)
+    with pytest.raises(TypeError, match=r"takes torch\.int64, and was given torch\.int32"):
+        causal_attention([x, x, x], 1.0, spans=x[0].int())
+
+
 def test_a_fetched_gradient_within_a_formula_is_kept():
     fetch = "fetch=[grad:model.layers.0.mlp.act_fn]"
     (record,) = small_job(*SMALL, "passes=none", "passes.fuse_gated_mlp.enabled=true", fetch).plan.history

@@ -37,37 +37,20 @@ def causal_attention_backward(
 def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     out, log_sums = qkv.new_empty((shape[0], shape[2], heads * shape[3])), qkv.new_empty(shape[:3])
-    run(
-        "causal_attention",
-        "forward",
-        (qkv, qkv, qkv, out, log_sums, log_sums),
-        (*shape, *_plain(shape), *of_qkv, *of_out),
-        scale,
-    )
+    _run("forward", (qkv, qkv, qkv, out, log_sums), None, (*shape, *_plain(shape), *of_qkv, *of_out), scale)
     return out, log_sums
 
 
 def joined_attention_backward(gradient: Tensor, qkv: Tensor, saved: Tensors, heads: int, scale: float) -> Tensor:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     result, (out, log_sums) = torch.empty_like(qkv), saved
-    tensors = (
-        qkv,
-        qkv,
-        qkv,
-        out.contiguous(),
-        gradient.contiguous(),
-        result,
-        result,
-        result,
-        log_sums.contiguous(),
-        log_sums,
-    )
-    run("causal_attention", "backward", tensors, (*shape, *_plain(shape), *of_qkv, *of_out, *of_out, *of_qkv), scale)
+    tensors = (*[qkv] * 3, out.contiguous(), gradient.contiguous(), *[result] * 3, log_sums.contiguous())
+    _run("backward", tensors, None, (*shape, *_plain(shape), *of_qkv, *of_out, *of_out, *of_qkv), scale)
     return result
 
 
 def _plain(shape: Sequence[int]) -> tuple[int, ...]:
-    """No groups, no window and no spans, in whose place any tensor is passed."""
+    """No groups, no window and no spans."""
     return 1, shape[2], 0, -1
 
 
@@ -96,10 +79,8 @@ def _run_apart(
     group = tensors[0].shape[1] // tensors[1].shape[1]
     stride = -1 if spans is None else spans[0].numel() * (len(spans) > 1)
     sizes = (*tensors[0].shape, group, tensors[1].shape[2], window or 0, stride, *layouts)
-    run(
-        "causal_attention",
-        function,
-        (*tensors, log_sums, log_sums if spans is None else spans.contiguous()),
-        sizes,
-        scale,
-    )
+    _run(function, (*tensors, log_sums), None if spans is None else spans.contiguous(), sizes, scale)
+
+
+def _run(function: str, tensors: Tensors, spans: Tensor | None, sizes: Sequence[int], scale: float) -> None:
+    run("causal_attention", function, tensors, sizes, scale, others=[(spans, torch.int64)])

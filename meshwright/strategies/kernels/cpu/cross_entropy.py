@@ -19,6 +19,6 @@ def row_loss_(logits: Tensor, targets: Tensor, seed: Tensor) -> tuple[Tensor, Te
 
 def _fill(gradient: Tensor, logits: Tensor, targets: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
     loss = logits.new_empty((), dtype=torch.float64)
-    tensors = (logits, gradient, targets.long().contiguous(), seed.double(), loss)
-    run("cross_entropy", "cross_entropy", tensors, (*rows_and_columns(logits), IGNORED))
+    others = (targets.long().contiguous(), torch.int64), (seed.double(), torch.float64), (loss, torch.float64)
+    run("cross_entropy", "cross_entropy", (logits, gradient), (*rows_and_columns(logits), IGNORED), others=others)
     return gradient, loss

@@ -15,14 +15,26 @@ from meshwright.strategies.kernels.cache import cached_build, compiler
 _INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f"]}
 
 
-def run(source: str, function: str, tensors: Sequence[Tensor], integers: Sequence[int], *reals: float) -> None:
+def run(
+    source: str,
+    function: str,
+    tensors: Sequence[Tensor],
+    integers: Sequence[int],
+    *reals: float,
+    others: Sequence[tuple[Tensor | None, torch.dtype]] = (),
+) -> None:
     """The function gets a struct of the addresses, the integers and the doubles, and then the thread count.
 
-    On meta tensors nothing runs.
+    `tensors` are float32, and `others` follow them, each with its type. C++ would misread any other, so types are
+    checked on meta tensors too, while a plan is made. Nothing runs on those.
     """
+    given = [*((x, torch.float32) for x in tensors), *others]
+    for x, dtype in given:
+        if x is not None and x.dtype != dtype:
+            raise TypeError(f"{function} in {source}.cpp takes {dtype}, and was given {x.dtype}")
     if not tensors[0].is_meta:
-        layout = f"{len(tensors)}P{len(integers)}q{len(reals)}d"
-        packed = struct.pack(layout, *map(Tensor.data_ptr, tensors), *integers, *reals)
+        addresses = [0 if x is None else x.data_ptr() for x, _ in given]
+        packed = struct.pack(f"{len(given)}P{len(integers)}q{len(reals)}d", *addresses, *integers, *reals)
         getattr(_library(source), function)(packed, torch.get_num_threads())
 
 

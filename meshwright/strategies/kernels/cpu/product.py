@@ -1,5 +1,6 @@
 """A linear layer's three products in float32."""
 
+import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
@@ -44,12 +45,12 @@ def add_native_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Te
 def _multiply(
     function: str, result: Tensor, start: Tensor | None, a: Tensor, b: Tensor, ends: Tensor | None = None
 ) -> None:
-    """`start` is the result or a bias. With `ends`, in int32, either the result or `b` has a matrix for each expert."""
+    """`start` is the result or a bias. With `ends`, either the result or `b` has a matrix for each expert."""
     a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
     width, by_expert = b.shape[-1], b if b.dim() == 3 else result
     sizes = (*a.shape, width, start is not None, width * (start is result), *a.stride(), *b.stride()[-2:])
-    tensors = result, result if start is None else start, a, b, result if ends is None else ends
-    run("product", function, tensors, (*sizes, len(by_expert), by_expert.stride(0)))
+    tensors = result, result if start is None else start, a, b
+    run("product", function, tensors, (*sizes, len(by_expert), by_expert.stride(0)), others=[(ends, torch.int32)])
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -4,8 +4,8 @@
 #include "vectors.h"
 
 struct Call {
-  double* total;
   float* term;
+  double* total;
   Index size;
   double scale, limit;
 };

@@ -1,5 +1,6 @@
 """`exact.add_in_units_` in one pass, with the same bits."""
 
+import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels import exact
@@ -7,5 +8,6 @@ from meshwright.strategies.kernels.cpu.library import run
 
 
 def native_add_in_units_(total: Tensor, term: Tensor, terms: int) -> None:
-    tensors, limit = (total, term.float().contiguous()), 2.0**128 / exact.headroom(terms)
-    run("units", "add_in_units", tensors, [total.numel()], 2.0**exact.GRADIENT_BITS, limit)
+    term, limit = term.float().contiguous(), 2.0**128 / exact.headroom(terms)
+    others = [(total, torch.float64)]
+    run("units", "add_in_units", [term], [total.numel()], 2.0**exact.GRADIENT_BITS, limit, others=others)
