@@ -10,7 +10,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import LoraConfig, ModelConfig
 from meshwright.models import expert_adapters, lora
 from meshwright.models.adapter_files import StoredAdapter
-from meshwright.models.family import ModelSource
+from meshwright.models.family import ModelSource, structure
 from meshwright.models.tying import first_names, is_stored_tied, is_tied, table_and_head, with_text_args
 
 
@@ -52,7 +52,7 @@ def with_copies_settled(
     adapter: StoredAdapter, config: ModelConfig, base: ModelSource, has_weights: bool
 ) -> StoredAdapter:
     """A copy that equals the base's weight is dropped. Any other is in no base, so its module trains whole."""
-    model, copies = base.skeleton(), dict(adapter.copies)
+    model, copies = structure(base), dict(adapter.copies)
     ends = [f"{path}.weight" for path in table_and_head(model) or ()]
     shared = [copies[name] for name in ends if name in copies]
     if shared and is_stored_tied(config.source):
@@ -70,7 +70,7 @@ def with_copies_settled(
 
 def merged_into_whole(adapter: StoredAdapter, whole: list[str], base: ModelSource) -> StoredAdapter:
     """A module that trains whole has no adapter, so it starts with its stored one merged in."""
-    model, tensors = base.skeleton(), dict(adapter.tensors)
+    model, tensors = structure(base), dict(adapter.tensors)
     for path in (path for path in adapter.targets if path in whole):
         name, layer = f"{path}.weight", model.get_submodule(path)
         parts = {part: tensors.pop(path + part) for part in lora.PARTS if path + part in tensors}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshwright.conf.layout import ModelConfig
 from meshwright.models.recipes import Recipe, Region, Shape
@@ -18,10 +19,20 @@ class ModelSource(Protocol):
     """One model: its structure without weights, and its weights one at a time."""
 
     def skeleton(self) -> nn.Module:
-        """The module. Its parameters' values are never read, so they may be on the meta device."""
+        """A new module. Its parameters' values are never read, so they may be on the meta device."""
 
     def initial_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """One whole parameter's starting value, on the CPU."""
+
+
+_structures = WeakIdKeyDictionary()  # by source, and not on it, as sources are sent to the ranks
+
+
+def structure(source: ModelSource, built: nn.Module | None = None) -> nn.Module:
+    """The source's skeleton, built only once, so the caller must not change it. `built` is one that exists already."""
+    if source not in _structures:
+        _structures[source] = source.skeleton() if built is None else built
+    return _structures[source]
 
 
 def initial_regions(source: ModelSource, name: str, shape: Shape, regions: Sequence[Region]) -> list[Tensor]:

@@ -15,7 +15,7 @@ from meshwright.formats import MXFP4_BLOCK, Coded, Format, nf4_format, quantised
 from meshwright.models import lora
 from meshwright.models.expert_adapters import routed_experts, stacks_of
 from meshwright.models.families import family_of
-from meshwright.models.family import ModelSource, initial_regions
+from meshwright.models.family import ModelSource, initial_regions, structure
 from meshwright.models.hub import read_config
 from meshwright.models.quantised_files import fp8_format, published_form, quantization_of
 from meshwright.models.recipes import Recipe, Region, Shape
@@ -87,7 +87,7 @@ def in_few_bits(
     is_published = stored.codes if stored else recipes is None and quantization_of(read_config(config.source))
     if not (is_published or config.quantize):
         return source
-    model = source.skeleton()
+    model = structure(source)
     frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     frozen -= {name for name in frozen if name.rpartition(".")[0] in config.lora.modules_to_save}  # an adapter's own
     found = (
@@ -108,7 +108,7 @@ def planned_in_few_bits(config: ModelConfig, source: ModelSource) -> ModelSource
     stored, family = StoredTensors.open(config.source), family_of(config)
     shapes = {key: entry.shape for key, entry in stored.entries.items()}
     return in_few_bits(
-        config, source, stored, family.convert(config, family.open(config, 0).skeleton(), shapes).recipes
+        config, source, stored, family.convert(config, structure(family.open(config, 0)), shapes).recipes
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
 from meshwright.models.families import describe_model, family_of
-from meshwright.models.family import Conversion, ModelSource, Shapes, initial_regions
+from meshwright.models.family import Conversion, ModelSource, Shapes, initial_regions, structure
 from meshwright.models.hub import SETTINGS_FILES, find_files, read_config, tokenizer_files
 from meshwright.models.origin import Origin, Storage, persistent_buffers, with_buffers
 from meshwright.models.recipes import Recipe, Region, Shape
@@ -48,7 +48,7 @@ class LoadedSource:
 def load_pretrained(config: ModelConfig, drawn: ModelSource) -> tuple[LoadedSource, Origin, list[str]]:
     """Also gives the notices. Of the weights, it reads only those that are stored twice."""
     assert config.source is not None
-    stored, skeleton = StoredTensors.open(config.source), drawn.skeleton()
+    stored, skeleton = StoredTensors.open(config.source), structure(drawn)
     shapes, read = {key: entry.shape for key, entry in stored.entries.items()}, stored.reader()
     conversion = _with_added_tokens(config, skeleton, family_of(config).convert(config, skeleton, shapes))
     weights = list(_match_parameters(config, skeleton, conversion, stored))
@@ -147,7 +147,7 @@ def _left_out_by_args(config: ModelConfig, shapes: Shapes, unused: set[str]) -> 
         plain = family.settle(describe_model(config.replace(args={}), None), config.vocab_size or 0)
     except ConfigError:  # it is no model without the args
         return set()
-    recipes = family.convert(plain, family.open(plain, seed=0).skeleton(), shapes).recipes
+    recipes = family.convert(plain, structure(family.open(plain, seed=0)), shapes).recipes
     return unused & {key for recipe in recipes.values() for key in recipe.sources()}
 
 

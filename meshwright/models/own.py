@@ -15,7 +15,7 @@ from meshwright.conf.faults import user_fault
 from meshwright.conf.layout import GPT2Keys, ModelConfig
 from meshwright.conf.targets import import_target
 from meshwright.models.building import Survey, block_of, build_skeleton, build_weights
-from meshwright.models.family import Conversion, ModelSource, Shapes, seed_of
+from meshwright.models.family import Conversion, ModelSource, Shapes, seed_of, structure
 from meshwright.models.recipes import Recipe, as_stored
 
 _built = threading.local()  # the block that this rank's thread is reading
@@ -76,10 +76,12 @@ class OwnFamily:
 
     def open(self, config: ModelConfig, seed: int) -> ModelSource:
         build = functools.partial(self._build, config)
-        _, survey = build_skeleton(build, seed_of(seed, ""))
+        module, survey = build_skeleton(build, seed_of(seed, ""))
         if not survey.numbers:
             raise ConfigError(f"model._target_={config.target} has no parameters to train.")
-        return OwnSource(build, seed, survey)
+        source = OwnSource(build, seed, survey)
+        structure(source, built=module.float())
+        return source
 
     def convert(self, config: ModelConfig, skeleton: nn.Module, stored: Shapes) -> Conversion:
         """A base model's tensors may be stored without the prefix of its module."""

@@ -10,7 +10,7 @@ from meshwright.conf.layout import LoraConfig, ModelConfig
 from meshwright.conf.patterns import matches
 from meshwright.models import adopting, expert_adapters, lora
 from meshwright.models.adapter_files import StoredAdapter
-from meshwright.models.family import ModelSource, initial_regions
+from meshwright.models.family import ModelSource, initial_regions, structure
 from meshwright.models.recipes import Region, Shape
 
 
@@ -57,7 +57,7 @@ def tuned(
         if idle := [key for key, value in given if value != LoraConfig.model_fields[key].default]:
             raise ConfigError(f"model.lora.{idle[0]} is set, but LoRA is off. Set model.lora.rank too.")
         return config, TunedSource(base, config, seed) if config.freeze else base
-    model, adapter = base.skeleton(), None
+    model, adapter = structure(base), None
     if saved and saved.is_on:
         given = _as_saved(given, saved, model)
     else:
@@ -88,7 +88,7 @@ def tuned(
     if adapter is None:
         return config, source
     adapter = adopting.merged_into_whole(adapter, whole, base)
-    return config, replace(source, adapter=adopting.starting_values(adapter, source.skeleton(), given.pretrained))
+    return config, replace(source, adapter=adopting.starting_values(adapter, structure(source), given.pretrained))
 
 
 def _as_saved(given: LoraConfig, saved: LoraConfig, model: nn.Module) -> LoraConfig:

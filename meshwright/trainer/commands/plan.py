@@ -4,6 +4,7 @@ from rich.console import Console
 
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
+from meshwright.models.family import structure
 from meshwright.trainer.planner.fitting import does_not_fit
 from meshwright.trainer.planner.forecast import Forecast
 from meshwright.trainer.planner.prepare import compiling, prepare
@@ -25,7 +26,7 @@ def plan(config: Config, console: Console) -> None:
     remedy = None
     if forecast.capacity is not None and not forecast.fits and rank is None:
         with compiling():
-            remedy = does_not_fit(job.model.skeleton(), job.config, forecast.capacity.needed(forecast.costs.peaks))
+            remedy = does_not_fit(structure(job.model), job.config, forecast.capacity.needed(forecast.costs.peaks))
     folder.describe(job, forecast, remedy)
     write_report(folder.path)
     if rank is not None:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from meshwright.models.family import ModelSource, filled
+from meshwright.models.family import ModelSource, filled, structure
 from meshwright.strategies.kernels.dropout import step_key
 from meshwright.strategies.kernels.loss import IGNORED
 from meshwright.trainer.comparison.balance import Routing, moved_bias
@@ -46,7 +46,7 @@ class Reference:
         self.loads: dict[str, Tensor] = {}  # of the last backward, by the routing bias that each one moves
 
     def _eager(self, source: ModelSource) -> nn.Module:
-        model = filled(source.skeleton(), lambda name, shape: source.initial_weight(name, shape).clone())
+        model = filled(structure(source), lambda name, shape: source.initial_weight(name, shape).clone())
         for module in (module for module in model.modules() if hasattr(module, "set_experts_implementation")):
             cast(Any, module).set_experts_implementation("eager")
         return model.to(self.device)

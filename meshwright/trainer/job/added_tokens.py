@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.family import ModelSource, initial_regions
+from meshwright.models.family import ModelSource, initial_regions, structure
 from meshwright.models.hub import find_file, read_config
 from meshwright.models.lora import vocabulary_modules
 from meshwright.models.new_tokens import blank_rows, like_spare_rows
@@ -37,7 +37,7 @@ def unseen_tokens(config: ModelConfig, loaded: ModelSource, corpus: Corpus) -> l
 
 def _table(loaded: ModelSource) -> tuple[Tensor | None, int | None]:
     """As it is stored, with its padding row."""
-    for path, module in vocabulary_modules(loaded.skeleton()).items():
+    for path, module in vocabulary_modules(structure(loaded)).items():
         if hasattr(module, "padding_idx"):
             shape = tuple(module.get_parameter("weight").shape)
             (table,) = initial_regions(loaded, f"{path}.weight", shape, [tuple(slice(0, size) for size in shape)])

@@ -9,7 +9,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import ModelConfig
 from meshwright.conf.schema import Config
 from meshwright.models.families import family_of
-from meshwright.models.family import ModelSource
+from meshwright.models.family import ModelSource, structure
 from meshwright.models.few_bits import in_few_bits, planned_in_few_bits
 from meshwright.models.hub import find_file
 from meshwright.models.loading import load_pretrained
@@ -35,7 +35,7 @@ class Frozen:
 def outline_frozen(config: Config) -> tuple[ModelConfig, nn.Module]:
     """For the compiler, which needs no weights."""
     opened = _opened(config, with_weights=False)
-    return opened.config, opened.model.skeleton()
+    return opened.config, structure(opened.model)
 
 
 def open_frozen(config: Config, tokenizer: Tokenizer | None, start: Checkpoint | None) -> Frozen | None:

@@ -15,7 +15,7 @@ from torch import nn
 from meshwright.conf.errors import ConfigError, suggest
 from meshwright.conf.patterns import matches
 from meshwright.conf.schema import Config
-from meshwright.models.family import ModelSource
+from meshwright.models.family import ModelSource, structure
 from meshwright.models.few_bits import Quantised
 from meshwright.models.origin import Origin
 from meshwright.strategies.compiler import compile_model
@@ -78,7 +78,7 @@ class Job(Draft):
     def recompiled(self, **changes: Any) -> Self:
         """The same model and data, under other settings of the compiler."""
         config = self.config.replace(**changes)
-        return replace(self, config=config, plan=compile_job(self.model.skeleton(), config))
+        return replace(self, config=config, plan=compile_job(structure(self.model), config))
 
     def assignment(self, send_weights: bool = False, after_step: StepHook | None = None) -> Assignment:
         config, data_digest = self.config, repr((self.data_identity, self.config.data.shuffle))

@@ -7,7 +7,7 @@ from meshwright.conf.layout import ModelConfig
 from meshwright.conf.schema import Config
 from meshwright.models.adopting import shaped_for_lora
 from meshwright.models.families import describe_model, family_of
-from meshwright.models.family import ModelSource
+from meshwright.models.family import ModelSource, structure
 from meshwright.models.few_bits import CodedSource, Quantised, in_few_bits, planned_in_few_bits
 from meshwright.models.hub import find_file
 from meshwright.models.loading import LoadedSource, load_pretrained
@@ -71,7 +71,7 @@ def open_model(config: Config, corpus: Corpus | None, start: Checkpoint | None =
     says_its_shape = config.model.vocab_size is not None
     opened = family.open(config.model, config.train.seed)
     if config.model.lora.is_on and start is None:
-        shaped = shaped_for_lora(config.model, opened.skeleton())
+        shaped = shaped_for_lora(config.model, structure(opened))
         if shaped is not config.model:
             resized = resized or shaped.vocab_size != config.model.vocab_size
             config, opened = config.replace(model=shaped), family.open(shaped, config.train.seed)
@@ -80,7 +80,7 @@ def open_model(config: Config, corpus: Corpus | None, start: Checkpoint | None =
         config = config.replace(data={"seq_len": min(_LOOP_LENGTH, config.model.n_positions)})
     config = with_loss_settled(with_sample_shape(config, corpus, opened, bounded=says_its_shape))
     if not says_its_shape:
-        found = vocabulary_of(opened.skeleton(), config.data.seq_len or 1, capture_setting(config))
+        found = vocabulary_of(structure(opened), config.data.seq_len or 1, capture_setting(config))
         config = config.replace(model={"vocab_size": found})
     if largest >= (vocab_size := config.model.vocab_size or 0):
         raise ConfigError(
@@ -94,13 +94,13 @@ def with_weights(model: OpenModel, start: Checkpoint | None) -> OpenModel:
     """The model as the run starts it. A `start` holds its own parameters, but for those of its base."""
     config, drawn = model.config.model, model.source
     if start is None and config.pretrained is None:
-        model = with_tuning(replace(model, origin=Origin(persistent_buffers(drawn.skeleton()))), None)
+        model = with_tuning(replace(model, origin=Origin(persistent_buffers(structure(drawn)))), None)
         return replace(model, source=in_few_bits(config, model.source, recipes={}))
     if start is None:
         loaded, origin, notices = load_pretrained(config, drawn)
         model = replace(model, source=loaded, origin=origin, notices=tuple(notices))
         model = with_tuning(_with_unseen_tokens(model), None)
-        base = base_of(config.source, model.source.skeleton(), origin.storage)
+        base = base_of(config.source, structure(model.source), origin.storage)
         return replace(model, base=base, source=in_few_bits(config, model.source, loaded.stored, loaded.recipes))
     origin, base, quantised = saved_origin(start), start.manifest.base, start.manifest.quantised
     source: ModelSource = LoadedSource(drawn, origin.buffers) if origin.buffers else drawn

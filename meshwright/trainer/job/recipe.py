@@ -9,7 +9,7 @@ from torch import nn
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.schema import Config
 from meshwright.models.families import has_routing_bias, own_balance, own_z
-from meshwright.models.family import ModelSource
+from meshwright.models.family import ModelSource, structure
 from meshwright.strategies.engines import ENGINES
 from meshwright.trainer.checkpoints.manifest import Checkpoint
 from meshwright.trainer.data.corpus import Corpus, Part
@@ -90,7 +90,7 @@ def _stream_length(config: Config, corpus: Corpus | None, source: ModelSource) -
         shortest = min(len(part.stream) // _FEWEST_SAMPLES for part in corpus.sources)
         shortest = min([shortest, *(len(part.stream) - 1 for part in corpus.held_out)])
         wanted = min(wanted, max(shortest // _SHORTEST, 1) * _SHORTEST)
-    if model.pretrained is None and _is_tiny(source.skeleton()):
+    if model.pretrained is None and _is_tiny(structure(source)):
         wanted = _SHORTEST
     return min(wanted, model.n_positions)
 

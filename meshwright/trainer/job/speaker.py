@@ -10,7 +10,7 @@ from meshwright.conf.errors import ConfigError
 from meshwright.conf.layout import LoraConfig, ModelConfig
 from meshwright.conf.schema import Config
 from meshwright.models import adapter_files
-from meshwright.models.family import filled
+from meshwright.models.family import filled, structure
 from meshwright.models.hub import find_file, read_config
 from meshwright.trainer.checkpoints.base import KEPT
 from meshwright.trainer.checkpoints.export_files import stop_tokens
@@ -72,7 +72,7 @@ def _of_files(name: str, tokenizer_name: str | None, base: str | None, notify: N
             raise ConfigError(f"{name} has no tokenizer.json. Name a tokenizer with --tokenizer.")
         tokenizer = HubTokenizer.load("--tokenizer" if tokenizer_name else _KEY, source)
     stops = model_stops(_KEY, *sources) + listed_ids(tokenizer.index(tokenizer.end_of_text))
-    module = filled(model.source.skeleton(), model.source.initial_weight).eval()
+    module = filled(structure(model.source), model.source.initial_weight).eval()
     return Speaker(module, tokenizer, config.vocab_size or 0, config.n_positions, frozenset(stops))
 
 

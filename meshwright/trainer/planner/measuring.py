@@ -18,6 +18,7 @@ import torch
 from pydantic import BaseModel
 
 from meshwright.conf.schema import Config
+from meshwright.models.family import structure
 from meshwright.strategies.cost.machine import GPU_HOST, LinkRate, Machine, Rate
 from meshwright.strategies.cost.prediction import PlanCosts
 from meshwright.strategies.ir.mesh import WORLD
@@ -131,7 +132,7 @@ def _on_ranks(config: Config, ranks: int) -> Measurement:
         device=config.device,
     )
     drafted = draft(small)
-    job = Job(**vars(drafted), plan=compile_job(drafted.model.skeleton(), drafted.config))
+    job = Job(**vars(drafted), plan=compile_job(structure(drafted.model), drafted.config))
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
         result = Path(folder, "measurement")
         with job.launch(after_step=_Probe(result, ranks, _ROUNDS)) as events:

@@ -11,6 +11,7 @@ from torch import nn
 from meshwright.conf.errors import CannotPackError, CompilerError, ConfigError, RunError
 from meshwright.conf.schema import Config
 from meshwright.conf.unnamed import following_settled
+from meshwright.models.family import structure
 from meshwright.strategies.engines import ENGINES
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.native import missing_compiler
@@ -92,7 +93,7 @@ def planned(
         drafted = replace(drafted, config=following_settled(drafted.config))
         if to_launch:
             drafted = replace(drafted, frozen=open_frozen(drafted.config, drafted.tokenizer, drafted.start))
-        module = drafted.model.skeleton()
+        module = structure(drafted.model)
         if must_train and not any(weight.requires_grad for weight in module.parameters()):
             raise ConfigError("The model has no parameter that trains. Leave at least one unfrozen.")
         announce(console if to_launch else None, "Compiling the plan")

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.conf.errors import ConfigError
 from meshwright.conf.faults import quiet_libraries
 from meshwright.conf.schema import LoopSampling
-from meshwright.models.family import filled, seed_of
+from meshwright.models.family import filled, seed_of, structure
 from meshwright.models.sampling import Choosing, Request, continuations, generates
 from meshwright.trainer.data.tokenizers import listed_ids
 from meshwright.trainer.job.job import Job
@@ -34,7 +34,7 @@ class Sampler:
             return value.to(self._low or torch.float32)
 
         with torch.inference_mode(False):
-            self._module = filled(job.model.skeleton(), first_value).eval().requires_grad_(False)
+            self._module = filled(structure(job.model), first_value).eval().requires_grad_(False)
         self._stops = self._stop_tokens()
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:

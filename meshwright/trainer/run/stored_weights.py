@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from meshwright.models import lora
+from meshwright.models.family import structure
 from meshwright.models.origin import persistent_buffers
 from meshwright.models.recipes import undo_all
 from meshwright.models.tying import first_names, stored_apart
@@ -15,7 +16,7 @@ from meshwright.trainer.job.job import Job
 
 def stored_weights(job: Job, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """`read` gives a parameter from the ranks. Only those that make up one stored tensor are held at a time."""
-    skeleton, config, on_ranks = job.model.skeleton(), job.config.model, set(job.assignment().held_by_ranks)
+    skeleton, config, on_ranks = structure(job.model), job.config.model, set(job.assignment().held_by_ranks)
     buffers, saved_as = persistent_buffers(skeleton), first_names(skeleton)
     shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
     adapters = {name for name in shapes if config.lora.is_on and name.endswith(lora.PARTS)}
