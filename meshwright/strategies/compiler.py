@@ -71,7 +71,7 @@ def compile_model(
     if checked and model.trained():  # a job that only scores is on its engine by no choice
         model.notices += tuple(engine.idle_settings(config))
     id_limits = model.id_limits(config.model.vocab_size)
-    derived_rules = _place(model, module, config, passes.summation, ending.may_reorder)
+    derived_rules = _place(model, module, config, passes, ending.may_reorder)
     passes.run(PassLevel.MODEL, [[model]])
     ending.rewrite(model)
 
@@ -157,21 +157,21 @@ def _check_masks_ignore_room(model: ModelGraph, config: Config) -> None:
 
 
 def _place(
-    model: ModelGraph, module: nn.Module, config: Config, summation: Summation, may_reorder: bool
+    model: ModelGraph, module: nn.Module, config: Config, passes: PassManager, may_reorder: bool
 ) -> tuple[ShardRule, ...]:
     """Gives every value its placements. Returns the rules that were derived, if any."""
-    summation.set_mesh(model, config)
+    passes.summation.set_mesh(model, config)
     most = getattr(module, "most_mp", model.mesh.mp)
     if model.mesh.mp > most and not config.rules.names("mp"):
         key = model.mp_key
         raise ConfigError(f"{key}={model.mesh.mp} is more than the model's {most} heads. Set {key} to {most} or less.")
-    allow_sparing(model, config)
+    allow_sparing(model, config, passes)
     by_token = linears_by_token(model)
     arrange_sequence(model, config.data.packing == "documents", may_reorder)
     watch_mixtures(model, config.loss, by_records=config.data.packing in ("documents", "none"))
     if config.optim.routing_bias_rate and model.trained():
         move_routing_biases(model, config.optim.routing_bias_rate)
-    experts = summation.route(model)
+    experts = passes.summation.route(model)
     repeat_shared_heads(model)
     derived = derive_rules(model, formats_in(module)) if config.rules.mp == "auto" and model.mesh.mp > 1 else ()
     place_inputs(model, module, derived if config.rules.mp == "auto" else config.rules.mp, experts)

@@ -127,10 +127,13 @@ def regions_of(kernels: Mapping[str, Callable[..., Any]]) -> list[Region]:
     return [kernel for kernel in kernels.values() if isinstance(kernel, Region)]
 
 
-def outline(builder: Builder, nodes: Sequence[fx.Node], label: str) -> fx.Node:
-    """Replaces nodes by one call of a Region, behind the last. Nodes between them must not use their results."""
+def outline(builder: Builder, nodes: Sequence[fx.Node], label: str, outputs: Sequence[fx.Node] = ()) -> fx.Node:
+    """Replaces nodes by one call of a Region, behind the last. Nodes between them must not use their results.
+
+    Its `outputs` are by default the nodes that others read.
+    """
     inside = set(nodes)
-    outputs = [node for node in nodes if any(user not in inside for user in node.users)]
+    outputs = outputs or [node for node in nodes if any(user not in inside for user in node.users)]
     region, inputs = Region.of(label, nodes, outputs)
     with builder.after(nodes[-1], role=min(site(node).role for node in nodes), module=site(nodes[0]).module):
         call = builder.call(region, *inputs)

@@ -10,26 +10,23 @@ from meshwright.strategies.ir.batch import field_placements
 from meshwright.strategies.ir.definitions import definition, has_active_dropout
 from meshwright.strategies.ir.graph import arguments, placements, shape_of, site
 from meshwright.strategies.ir.model_graph import BALANCE, ModelGraph
-from meshwright.strategies.passes.exact import Exact
-from meshwright.strategies.passes.manager import configured_passes
+from meshwright.strategies.passes.manager import PassManager
 from meshwright.strategies.place.following import Along, MixedError, follow_dim
 
 
-def allow_sparing(model: ModelGraph, config: Config) -> None:
-    """Call before the documents are kept apart, which refuses a model in which any token reaches another's."""
+def allow_sparing(model: ModelGraph, config: Config, passes: PassManager) -> None:
+    """Call before the documents are kept apart, which refuses a model in which any token reaches another's.
+
+    A user's pass may do anything with any token.
+    """
     is_on_records = config.device == "cpu" and config.engine == "torch" and config.data.packing == "documents"
     nodes = list(model.graph.nodes)
-    model.ignores_padding = is_on_records and not _has_pass_against(config) and not any(map(_sees_every_token, nodes))
+    is_allowed = passes.summation.skips_padding and all(each.is_built_in() for each in passes.passes.values())
+    model.ignores_padding = is_on_records and is_allowed and not any(map(_sees_every_token, nodes))
     has_masks = config.loss.dropout is not False and any(map(has_active_dropout, nodes))
     model.may_reseat = model.ignores_padding and not has_masks
     has_pairs = config.loss.reads_log_probabilities
     model.shares_prefixes = model.may_reseat and has_pairs and all(_lets_prefix_be_shared(x, config) for x in nodes)
-
-
-def _has_pass_against(config: Config) -> bool:
-    """Exact mode keeps the order of its sums, and a user's pass may do anything with any token."""
-    passes = configured_passes(config.passes).values()
-    return any(isinstance(each, Exact) or not type(each).__module__.startswith("meshwright.") for each in passes)
 
 
 def _sees_every_token(node: fx.Node) -> bool:

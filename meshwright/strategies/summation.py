@@ -25,6 +25,8 @@ class Summation:
     implied_passes: tuple[str, ...] = ()
     overflow_hint = ""  # ends the error of a step that is not finite
     has_digest = False  # each step reports a digest of the weights
+    fuses_neighbours = True  # a compiled kernel may join ops whose neighbourhood changes with the layout
+    skips_padding = True
 
     def settle(self, config: Config) -> Config:
         return config

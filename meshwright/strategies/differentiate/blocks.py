@@ -214,23 +214,26 @@ def _gradient(
     for index in range(len(first_terms)):
         for _, row in itertools.groupby((x for x in blocks if _holds_a_term(x, placed, ["cp"])), lambda x: x.at.cp):
             same = [block.twins[block.walk.gradients[parameter.name][1][index]] for block in row]
-            parts = same if isinstance(placed.mp, Partial) else same[:1]
             if isinstance(placed.mp, Shard) and len(same) > 1:
                 with builder.after(max(same)):
-                    parts = [_joined(builder, same, placed.mp, numbers)]
-            terms += [_in_units(builder, part, parameter, count) for part in parts]
+                    pieces = _in_order(builder, same, placed.mp, numbers)
+                terms.append(_in_units(builder, pieces, placed.mp.dim, parameter, count))
+            else:
+                parts = same if isinstance(placed.mp, Partial) else same[:1]
+                terms += [_in_units(builder, [part], 0, parameter, count) for part in parts]
     for axis in (axis for axis in BLOCK_AXES if mesh[axis] == 1):
         placed = placed.on(axis, Replicate())
     return placed, terms
 
 
-def _in_units(builder: LocalBuilder, term: fx.Node, parameter: Parameter, count: int) -> fx.Node:
+def _in_units(builder: LocalBuilder, pieces: list[fx.Node], dim: int, parameter: Parameter, count: int) -> fx.Node:
     if EXPERTS in parameter.placements.shards():
+        (term,) = pieces
         return _of_experts_in_units(builder, term, count)
-    if site(term).routed:
+    if site(pieces[0]).routed:
         raise ConfigError(f"passes.exact cannot run: {parameter.name} acts on the rows of several samples at once.")
-    with builder.after(term):
-        return builder.call(exact.in_units, term, count)
+    with builder.after(max(pieces)):
+        return builder.call(exact.in_units, pieces, dim, count)
 
 
 def _of_experts_in_units(builder: LocalBuilder, term: fx.Node, count: int) -> fx.Node:
@@ -246,12 +249,15 @@ def _of_experts_in_units(builder: LocalBuilder, term: fx.Node, count: int) -> fx
         return builder.call(term.target, units, *rest)
 
 
-def _joined(builder: LocalBuilder, terms: Sequence[fx.Node], shard: Shard, numbers: range) -> fx.Node:
+def _in_order(builder: LocalBuilder, terms: list[fx.Node], shard: Shard, numbers: range) -> list[fx.Node]:
+    """The pieces of the blocks' terms, as they lie in the rank's shard."""
+    if len(shard.each_part) == 1:
+        return terms
     pieces, taken = [], [0] * len(terms)
     for index, _, size in _pieces(shard, numbers):
         pieces.append(builder.call(aten.narrow.default, terms[index], shard.dim, taken[index], size))
         taken[index] += size
-    return builder.call(aten.cat.default, pieces, shard.dim)
+    return pieces
 
 
 def count_gradients_back(stage: StageGraph) -> None:

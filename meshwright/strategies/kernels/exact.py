@@ -60,23 +60,31 @@ def copy_of_block(x: Tensor, dim: int, ranges: Sequence[Sequence[int]]) -> Tenso
     return torch.cat([x.narrow(dim, start, size) for start, size in ranges], dim).contiguous()
 
 
-def in_units(term: Tensor, terms: int) -> Tensor:
-    """One of so many terms of a gradient. It becomes infinite if they could add up to more than float64 holds."""
-    room = headroom(terms)
-    return (term.float() * 2.0**GRADIENT_BITS).round_().mul_(room).mul_(1 / room)
+def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(pieces), dim) if len(pieces) > 1 else pieces[0]
 
 
-def headroom(terms: int) -> float:
-    """The factor that takes the first term that is too large to 2**128, where float32 ends."""
-    return 2.0 ** (128 - _DIGITS + (terms - 1).bit_length())
+def in_units(pieces: Sequence[Tensor], dim: int, terms: int) -> Tensor:
+    """One of so many terms of a gradient, which comes in pieces along `dim`.
+
+    It becomes infinite if the terms could add up to more than float64 holds.
+    """
+    room = 2.0**128 / unit_limit(terms)  # float32 ends at 2**128
+    return (joined(pieces, dim).float() * 2.0**GRADIENT_BITS).round_().mul_(room).mul_(1 / room)
+
+
+def unit_limit(terms: int) -> float:
+    """The first size, in units, that is too large for one of so many terms."""
+    return 2.0 ** (_DIGITS - (terms - 1).bit_length())
 
 
 @kernel(adds=in_units, fits=lambda *_: True)
-def add_in_units_(total: Tensor, term: Tensor, terms: int) -> None:
-    """`total += in_units(term, terms)`, a cache's worth at a time."""
+def add_in_units_(total: Tensor, pieces: Sequence[Tensor], dim: int, terms: int) -> None:
+    """Adds `in_units` of them, a cache's worth at a time."""
+    term = joined(pieces, dim)
     size = term.numel() if term.is_meta else _AT_ONCE[term.device.type]
     for sums, part in zip(total.view(-1).split(size), term.reshape(-1).split(size), strict=True):
-        sums.add_(in_units(part, terms).double())
+        sums.add_(in_units([part], 0, terms).double())
 
 
 def from_units(total: Tensor, dtype: torch.dtype) -> Tensor:

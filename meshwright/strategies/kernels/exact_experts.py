@@ -44,5 +44,5 @@ def gradient_in_units(experts: int, terms: int, gradient: Tensor, rows: Tensor, 
     total = rows.new_zeros(experts, gradient.shape[1], rows.shape[1], dtype=torch.float64)
     for index, own in groups(ends):
         term = exact.own_copy(gradient[own]).t() @ exact.own_copy(rows[own])
-        total[index * experts // len(ends)] += exact.in_units(term, terms)
+        total[index * experts // len(ends)] += exact.in_units([term], 0, terms)
     return total

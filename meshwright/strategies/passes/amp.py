@@ -36,6 +36,7 @@ class Amp(PassBase):
     on_deepspeed: ClassVar[bool] = True
     type: ClassVar[PassType] = PassType.CALCULATION
     keeps_bits: ClassVar[bool] = True
+    has_own_bits: ClassVar[bool] = True
 
     dtype: Literal["bf16", "fp16"] = "bf16"
     residual: Literal["fp32", "16bit"] = "fp32"

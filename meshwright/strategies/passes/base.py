@@ -9,6 +9,7 @@ from meshwright.conf.schema import Config
 from meshwright.conf.section import Section
 from meshwright.strategies.ir.mesh import Mesh
 from meshwright.strategies.plan import PassRecord
+from meshwright.strategies.summation import Summation
 
 
 class PassType(enum.Enum):
@@ -32,6 +33,7 @@ class PassContext:
     config: Config
     mesh: Mesh
     device: str
+    summation: Summation = field(default_factory=Summation)
     history: list[PassRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
 
@@ -57,6 +59,7 @@ class PassBase(Section):
     runs_after: ClassVar[tuple[str, ...]] = ()
     on_deepspeed: ClassVar[bool] = False  # a model pass may set it, if autograd can differentiate the ops that it adds
     keeps_bits: ClassVar[bool] = False  # it changes no arithmetic by the layout, so exact mode may take it
+    has_own_bits: ClassVar[bool] = False  # exact runs have the same bits only if all of them have it, or none
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -30,9 +30,11 @@ class Exact(PassBase):
     name: ClassVar[str] = "exact"
     type: ClassVar[PassType] = PassType.COMMUNICATION
     keeps_bits: ClassVar[bool] = True
+    has_own_bits: ClassVar[bool] = True
 
     mp: PositiveInt | None = None
     cp: PositiveInt = 1
+    fused: bool = True
 
     def check_self(self, context: PassContext) -> str | None:
         if context.config.fetch:
@@ -44,7 +46,9 @@ class Exact(PassBase):
             return "fp16's loss scale would overflow the sums of gradients, so use bf16."
         if isinstance(other, FuseLinearCrossEntropy) and other.chunk_mib:
             return "its chunk_mib changes the order of sums."
-        return None if other.keeps_bits else "its kernels round in another way."
+        if not other.keeps_bits:
+            return "its kernels may round by the layout."
+        return None if summation_of([self]).takes_pass(other) else "passes.exact.fused=false leaves out its kernels."
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
         target.remakes_in_backward &= context.config.has_pass(SequenceParallel.name)
@@ -53,7 +57,7 @@ class Exact(PassBase):
 
 
 def summation_of(passes: Iterable[PassBase]) -> Summation:
-    return next((ExactSummation(each.mp, each.cp) for each in passes if isinstance(each, Exact)), Summation())
+    return next((ExactSummation(x.mp, x.cp, x.fused) for x in passes if isinstance(x, Exact)), Summation())
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,13 @@ class ExactSummation(Summation):
 
     mp: int | None  # of the finest layout, unless the model's heads decide
     cp: int
+    fused: bool
 
     implied_passes = (SequenceParallel.name, FuseLinearCrossEntropy.name)  # so that they cannot change the bits
     overflow_hint = " Under passes.exact, a sample's gradient also overflows if an element of it is beyond about 500."
     has_digest = True
+    fuses_neighbours = False
+    skips_padding = False
 
     def settle(self, config: Config) -> Config:
         if config.parallel.searched:
@@ -79,10 +86,12 @@ class ExactSummation(Summation):
             )
         if not ENGINES[config.engine].takes_pass(Exact):
             raise ConfigError(f"engine={config.engine} cannot run passes.exact. Use engine=torch, which can.")
+        own = config.passes.get(Exact.name, {}) | {"fused": self.fused}  # a stored run without the key had none
+        config = config.replace(passes=config.passes | {Exact.name: own})
         return config.replace(parallel={"micro_batch_size": 1}, run={"deterministic": True}, compare={"locate": False})
 
     def takes_pass(self, each: PassBase) -> bool:
-        return each.keeps_bits
+        return each.keeps_bits and (self.fused or not (each.has_own_bits and each.type is PassType.FUSION))
 
     def set_mesh(self, model: ModelGraph, config: Config) -> None:
         mesh, length = Mesh.of(config.parallel), config.data.seq_len or 1

@@ -15,6 +15,8 @@ from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import aten
 
+_TANH_GELU = (activation.gelu, activation.gelu_backward)
+
 
 class FuseElementwiseAddAct(NativePass):
     """A CPU's float32 tanh GELU has a kernel ready. Any other goes to torch's native compiler."""
@@ -23,14 +25,19 @@ class FuseElementwiseAddAct(NativePass):
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         builder = Builder(target.graph)
+
+        def may_fuse(node: fx.Node) -> bool:
+            is_ready = node.target in _TANH_GELU and value(operands(node)[0]).dtype == torch.float32 and not target.gpu
+            return is_ready or context.summation.fuses_neighbours
+
         # A GPU's product adds the bias at no cost.
         for linear in () if target.gpu else target.graph.find_nodes(op="call_function", target=aten.linear.default):
             gelus = sorted(user for user in linear.users if user.target in (activation.gelu, aten.gelu.default))
-            if gelus and arguments(linear)[2] is not None:
+            if gelus and arguments(linear)[2] is not None and all(map(may_fuse, gelus)):
                 _fuse_forward(builder, linear, gelus)
         for node in [node for node in target.graph.nodes if node.target is gradients.bias_gradient]:
             gradient = operands(node)[0]
-            if gradient.target in (activation.gelu_backward, aten.gelu_backward.default):
+            if gradient.target in (activation.gelu_backward, aten.gelu_backward.default) and may_fuse(gradient):
                 _fuse_backward(builder, gradient, node)
 
 

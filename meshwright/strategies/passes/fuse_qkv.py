@@ -25,6 +25,8 @@ class FuseQKV(PassBase):
     name: ClassVar[str] = "fuse_qkv"
     on_deepspeed: ClassVar[bool] = True
     type: ClassVar[PassType] = PassType.FUSION
+    keeps_bits: ClassVar[bool] = True
+    has_own_bits: ClassVar[bool] = True
 
     def apply(self, target: ModelGraph, context: PassContext) -> None:
         builder, sources, trained = Builder(target.graph), target.sources(), target.trained()

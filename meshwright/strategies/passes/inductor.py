@@ -14,9 +14,11 @@ from meshwright.strategies.ir.graph import Builder, Role, arguments, named, oper
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import (
     activation,
+    compiled_units,
     decoding,
     divergence,
     dropout,
+    exact,
     gated,
     gradients,
     loss,
@@ -25,7 +27,7 @@ from meshwright.strategies.kernels import (
     shards,
     sinks,
 )
-from meshwright.strategies.native import Region, outline
+from meshwright.strategies.native import outline
 from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import OpOverload, aten
@@ -50,10 +52,15 @@ _FUSIBLE_ON_GPUS = {
     *(loss.summed_squares, loss.target_weights, loss.row_factors, loss.narrow_operands, loss.gradient_from_logits),
     *(loss.summed_hits, loss.weighted_sum, loss.counted_log_probabilities),
     *(divergence.local_divergence, divergence.divergences, divergence.row_operands, divergence.divergence_gradient),
+    *(exact.add_pairs, exact.add_rest),
 }
 # Each begins a region, and is worth one alone. Inductor would work out again, for every element, whatever the region
 # had made for each row: in the loss, that is an exponential in float64.
 _READ_ROW_FACTORS = {loss.gradient_from_logits, divergence.divergence_gradient}
+_WORTH_IT_ALONE = {
+    *(*_COMPOUND, *_READ_ROW_FACTORS, activation.gelu_backward, loss.local_softmax, divergence.local_divergence),
+    *(exact.add_pairs, exact.add_rest),
+}
 # By device: what may join a region, and the fewest ops that repay the cost of calling one.
 WORTH_FUSING = {"cpu": (_FUSIBLE, 3), "cuda": (_FUSIBLE | _FUSIBLE_ON_GPUS, 2)}
 _CUTS = {aten.split_with_sizes.default, aten.split.Tensor, aten.slice.Tensor}
@@ -74,24 +81,55 @@ class Inductor(NativePass):
     )
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
-        builder, regions = Builder(target.graph), []
-        kernels, fewest = WORTH_FUSING[target.device]
+        builder = Builder(target.graph)
         if target.gpu is not None:
             _keep_logits_for_their_gradient(builder)
-            _sum_biases_where_made(target.graph, kernels)
-        may_join = kernels | _CUTS
-        for node in [node for node in target.graph.nodes if node.target in may_join and isinstance(value(node), list)]:
-            for part in sorted(node.users, reverse=True):  # no region may end between a kernel and its results
-                node.append(part)
-        for run, readers in list(_runs(target.graph, kernels)):
-            work = [node for node in run if node.target not in _VIEWS]
-            if len(work) >= fewest or any(node.target in _COMPOUND | _READ_ROW_FACTORS for node in work):
-                for reader in reversed(readers):
-                    if reader < run[-1]:
-                        run[-1].append(reader)
-                regions.append(outline(builder, _with_cuts(builder, run), "fused").target)
-        distinct = {region for region in regions if isinstance(region, Region)}
-        context.note(f"Stage {target.at.pp}: {len(regions)} regions, {len(distinct)} of them distinct.")
+            for node in [node for node in target.graph.nodes if node.target is exact.in_units]:
+                node.target = compiled_units.in_units
+        fuse = _fuse_runs if context.summation.fuses_neighbours else _fuse_each_alone
+        regions = [call.target for call in fuse(builder, target)]
+        context.note(f"Stage {target.at.pp}: {len(regions)} regions, {len(set(regions))} of them distinct.")
+
+
+def _fuse_runs(builder: Builder, stage: StageGraph) -> Iterator[fx.Node]:
+    kernels, fewest = WORTH_FUSING[stage.device]
+    if stage.gpu is not None:
+        _sum_biases_where_made(stage.graph, kernels)
+    may_join = kernels | _CUTS
+    for node in [node for node in stage.graph.nodes if node.target in may_join and isinstance(value(node), list)]:
+        for part in sorted(node.users, reverse=True):  # no region may end between a kernel and its results
+            node.append(part)
+    for run, readers in list(_runs(stage.graph, kernels)):
+        work = [node for node in run if node.target not in _VIEWS]
+        if len(work) >= fewest or any(node.target in _COMPOUND | _READ_ROW_FACTORS for node in work):
+            for reader in reversed(readers):
+                if reader < run[-1]:
+                    run[-1].append(reader)
+            yield outline(builder, _with_cuts(builder, run), "fused")
+
+
+def _fuse_each_alone(builder: Builder, stage: StageGraph) -> Iterator[fx.Node]:
+    """A region is one op with all its results, used or not, so every layout compiles the same kernels.
+
+    Routed rows stay out, as their number follows the layout, and so would the kernel that they get.
+    """
+    kernels = WORTH_FUSING[stage.device][0]
+    for node in [node for node in stage.graph.nodes if node.target in kernels & _WORTH_IT_ALONE]:
+        here = site(node)
+        if not here.role.per_micro_batch or here.last_only or here.routed or not _is_fusible(node, kernels):
+            continue
+        if node.target is exact.add_rest and len(value(operands(node)[0])) == 1:  # it is a cast at most
+            continue
+        results = [node]
+        if isinstance(value(node), list):
+            with builder.after(node):
+                parts = builder.unpack(node)
+            for user in [user for user in node.users if user not in parts]:
+                user.replace_all_uses_with(parts[arguments(user)[1]])
+                stage.graph.erase_node(user)
+            results = parts
+        nodes = _with_cuts(builder, list(dict.fromkeys([node, *results])))
+        yield outline(builder, nodes, "fused", [each for each in results if value(each) is not None])
 
 
 def _keep_logits_for_their_gradient(builder: Builder) -> None:

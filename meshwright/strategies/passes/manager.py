@@ -32,7 +32,7 @@ class PassManager:
 
     def __init__(self, passes: Mapping[str, PassBase], context: PassContext) -> None:
         self.context = context
-        self.summation = summation_of(passes.values())
+        self.summation = context.summation = summation_of(passes.values())
         engine, of_presets = ENGINES[context.config.engine], passes_of_presets(context.config)
         idle = [name for name, each in passes.items() if not engine.takes_pass(each)]
         if named := [name for name in idle if name not in of_presets]:

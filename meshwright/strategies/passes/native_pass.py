@@ -9,6 +9,8 @@ from meshwright.strategies.passes.base import PassBase, PassContext, PassLevel, 
 class NativePass(PassBase):
     type: ClassVar[PassType] = PassType.FUSION
     level: ClassVar[PassLevel] = PassLevel.PROGRAM
+    keeps_bits: ClassVar[bool] = True
+    has_own_bits: ClassVar[bool] = True
 
     def check_self(self, context: PassContext) -> str | None:
         return missing_compiler(context.device)

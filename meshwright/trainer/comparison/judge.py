@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from meshwright.conf.layout import ParallelConfig
+from meshwright.strategies.passes.manager import configured_passes
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.comparison.reference import Reference
 from meshwright.trainer.comparison.steps import check_steps
@@ -76,7 +77,9 @@ class Judge:
         """An exact job must also have the bits of the same job on one device, with no pass that it can do without."""
         if not job.plan.summation.has_digest:
             return verdict
-        passes = {name: job.config.passes[name] for name in ("exact", "amp") if name in job.config.passes}
+        given, applied = configured_passes(job.config.passes), {record.name for record in job.plan.history}
+        kept = (name for name, each in given.items() if each.has_own_bits or not each.is_built_in())
+        passes = {name: job.config.passes[name] for name in kept if name in applied}
         if (key := repr(passes)) not in self._exact_rows:
             config = job.config.model_copy(update={"passes": passes, "parallel": ParallelConfig(micro_batch_size=1)})
             alone = replace(job, config=config.replace(launcher="threads"), inspected=True).recompiled()

@@ -88,7 +88,7 @@ def with_saved_run(config: Config, under_torchrun: bool) -> Config:
         stored["parallel"] = _without(values.get("parallel", {}), "micro_batch_size")
     else:
         stored["parallel"] = values.get("parallel", {})
-    config, stored["passes"] = _passes(config, passes)
+    config, stored["passes"] = _passes(_with_fusion_of(passes, config), passes)
     return _laid_over(config, resolved_references(stored), str(file), stored)
 
 
@@ -198,6 +198,15 @@ def _passes(config: Config, stored: Values) -> tuple[Config, Values]:
         if options == {"enabled": False} and "_target_" in stored.get(name, {}):  # so its code need not be named
             stored, named = _without(stored, name), _without(named, name)
     return config.replace(passes=named).with_provenance(preset="none"), _enabled_by(named, stored)
+
+
+def _with_fusion_of(stored: Values, config: Config) -> Config:
+    """An exact run keeps its bits under any preset. One that does not say `fused` began without fused kernels."""
+    then, now = stored.get("exact"), config.passes.get("exact")
+    if then is None or not then.get("enabled", True):
+        return config
+    then.setdefault("fused", False)
+    return config if now is None else config.replace(passes=config.passes | {"exact": {"fused": then["fused"]} | now})
 
 
 def _enabled_by(named: Mapping[str, Any], stored: Values) -> Values:

@@ -3,22 +3,30 @@
 
 #include "vectors.h"
 
+// The term is dense, and the sum's rows are `total_row` apart.
 struct Call {
   float* term;
   double* total;
-  Index size;
+  Index rows, columns, total_row;
   double scale, limit;
 };
 
+typedef double Wide __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
+
 extern "C" void add_in_units(const Call& call, int) {
-  double* __restrict total = call.total;
-  const float* __restrict term = call.term;
+  const Index rows = call.rows, columns = call.columns, total_row = call.total_row;
   const float scale = call.scale, limit = call.limit, whole_from = 8388608.f;  // 2^23
-  const Index size = call.size;
-  across(0, size, [&](Index at, Index count) {
-    const Vec x = load(const_cast<float*>(term) + at, count) * scale, magnitude = larger(x, -x);
-    const Vec shift = x < 0 ? Vec{} - whole_from : Vec{} + whole_from;
-    const Vec units = magnitude < whole_from ? (x + shift) - shift : magnitude < limit ? x : x * INFINITY;
-    for (Index lane = 0; lane < count; ++lane) total[at + lane] += units[lane];
-  });
+  const Index ahead = rows > 1 ? (1 + 512 / columns) * total_row : 512;
+  for (Index row = 0; row < rows; ++row) {
+    float* term = call.term + row * columns;
+    double* total = call.total + row * total_row;
+    across(0, columns, [&](Index at, Index count) {
+      for (Index lane = 0; lane < LANES; lane += LINE / 2) __builtin_prefetch(total + ahead + at + lane, 1);
+      const Vec x = load(term + at, count) * scale, magnitude = larger(x, -x);
+      const Vec shift = x < 0 ? Vec{} - whole_from : Vec{} + whole_from;
+      const Vec units = magnitude < whole_from ? (x + shift) - shift : magnitude < limit ? x : x * INFINITY;
+      if (count == LANES) *reinterpret_cast<Wide*>(total + at) += __builtin_convertvector(units, Wide);
+      else for (Index lane = 0; lane < count; ++lane) total[at + lane] += units[lane];
+    });
+  }
 }

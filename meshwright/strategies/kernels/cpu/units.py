@@ -1,5 +1,7 @@
 """`exact.add_in_units_` in one pass, with the same bits."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,11 @@ from meshwright.strategies.kernels.traits import kernel
 
 
 @kernel(adds=exact.in_units, fits=lambda capability, *_: capability is None and has_compiler())
-def native_add_in_units_(total: Tensor, term: Tensor, terms: int) -> None:
-    term, limit = term.float().contiguous(), 2.0**128 / exact.headroom(terms)
-    others = [(total, torch.float64)]
-    run("units", "add_in_units", [term], [total.numel()], 2.0**exact.GRADIENT_BITS, limit, others=others)
+def native_add_in_units_(total: Tensor, pieces: Sequence[Tensor], dim: int, terms: int) -> None:
+    """`total` is dense."""
+    by_rows, start = total.view(total.shape[:dim].numel(), -1), 0
+    for piece in (piece.float().contiguous() for piece in pieces if piece.numel()):
+        columns = piece.shape[dim:].numel()
+        sizes, own = (len(by_rows), columns, by_rows.shape[1]), [(by_rows[:, start:], torch.float64)]
+        run("units", "add_in_units", [piece], sizes, 2.0**exact.GRADIENT_BITS, exact.unit_limit(terms), others=own)
+        start += columns
