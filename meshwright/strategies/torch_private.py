@@ -30,6 +30,8 @@ __all__ = [
 
 aten = torch.ops.aten
 
+cpu_has_bf16_products = torch.cpu._is_avx512_bf16_supported
+cpu_has_matrix_units = torch.cpu._is_amx_tile_supported
 fused_adamw_ = torch._fused_adamw_
 fused_sgd_ = torch._fused_sgd_
 cpu_flash_attention = aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -1,6 +1,7 @@
 """Exact mode. scripts/exact_runs.py does the same at length."""
 
 import functools
+import json
 import math
 from pathlib import Path
 
@@ -13,7 +14,10 @@ import meshwright
 from meshwright import cli
 from meshwright.conf.compose import load_config
 from meshwright.strategies.kernels import exact
+from meshwright.strategies.kernels.compiled_units import compiled_add_in_units_
+from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.units import native_add_in_units_
+from meshwright.strategies.native import regions_of
 from meshwright.testing import assert_matches_reference, small_job
 from meshwright.trainer.checkpoints.boxes import Box
 from meshwright.trainer.comparison.judge import run_plan
@@ -36,7 +40,10 @@ def on_one_device(*overrides):
 @pytest.mark.parametrize(
     ("maths", "how"),
     [
-        ("", "parallel.dp=2 parallel.mp=2 parallel.pp=2 passes=fast passes.recompute.mode=selective"),
+        ("passes=fast", "parallel.dp=2 parallel.mp=2 parallel.pp=2 passes.recompute.mode=selective"),
+        ("passes=fast passes.amp.dtype=bf16", "parallel.dp=3 passes.sharding.stage=3 passes.recompute.mode=full"),
+        ("passes=fast passes.exact.mp=1", "parallel.pp=3 parallel.schedule=zero_bubble"),
+        ("", "parallel.mp=2 passes=fast passes.exact.fused=false"),
         ("", "parallel.dp=3 passes.sharding.stage=3 launcher=processes passes=none"),
         ("", "parallel.mp=4 parallel.pp=2 parallel.schedule=zero_bubble passes.sequence_parallel.enabled=true"),
         ("passes.amp.dtype=bf16", "parallel.dp=2 parallel.mp=2 passes.sharding.stage=1 passes.recompute.mode=full"),
@@ -69,6 +76,8 @@ def test_documents_lora_and_fused_weights_keep_the_bits_and_match_the_reference(
         ("gpt_oss", "parallel.cp=2 passes.exact.cp=2 parallel.ep=2 passes.sharding.stage=3"),
         ("llama", "parallel.cp=2 passes.exact.cp=4 parallel.pp=2 model.lora.rank=2 model.lora.dropout=0.1"),
         ("qwen3_5_text", "parallel.cp=2 passes.exact.cp=2 parallel.mp=2"),
+        ("mixtral", "passes=fast parallel.dp=2 parallel.ep=2 passes.amp.dtype=bf16 passes.recompute.mode=selective"),
+        ("phi3", "passes=fast parallel.cp=2 passes.exact.cp=2 parallel.mp=2 parallel.pp=2 passes.recompute.mode=full"),
     ],
 )
 def test_experts_recurrences_and_a_split_sequence_keep_the_bits(family, words):
@@ -106,7 +115,7 @@ def test_a_run_that_moves_twice_exports_the_same_bytes_and_compare_says_so(capsy
 
 
 def test_an_overflow_or_a_nan_is_kept():
-    units = exact.in_units(torch.tensor([0.75, 63.9, 64, -64, math.nan, 1e30]), terms=16)
+    units = exact.in_units([torch.tensor([0.75, 63.9, 64, -64, math.nan, 1e30])], 0, terms=16)
     found = exact.from_units(units.double(), torch.float32)
     torch.testing.assert_close(
         found, torch.tensor([0.75, 63.9, math.inf, -math.inf, math.nan, math.inf]), equal_nan=True
@@ -114,14 +123,28 @@ def test_an_overflow_or_a_nan_is_kept():
     assert not exact.square_sums([found], exact.square_levels(6), found).isfinite().any()
 
 
-def test_the_native_sum_has_the_portable_ones_bits():
+@pytest.mark.parametrize("add", [native_add_in_units_, pytest.param(compiled_add_in_units_, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_fused_sum_has_the_portable_ones_bits(add, dim):
     ties = torch.arange(-9, 9) * 2.0 ** -(exact.GRADIENT_BITS + 1)
-    drawn = torch.randn(999, generator=torch.manual_seed(0)) * torch.logspace(-16, 3, 999)
-    term, totals = torch.cat([ties, drawn, torch.tensor([64, -64, math.nan, math.inf])]), []
-    for add in (exact.add_in_units_, native_add_in_units_):
-        totals.append(torch.ones(len(term), dtype=torch.float64))
-        add(totals[-1], term, 16)
+    drawn = torch.randn(998, generator=torch.manual_seed(0)) * torch.logspace(-16, 3, 998)
+    term = torch.cat([ties, drawn, torch.tensor([64, -64, math.nan, math.inf])]).view(20, 51)
+    totals = torch.ones(2, 20, 51, dtype=torch.float64)
+    for each, total in zip((exact.add_in_units_, add), totals, strict=True):
+        each(total, term.tensor_split([3, 3], dim), dim, 16)
     torch.testing.assert_close(*totals, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dim", "rows"), [(0, 9), (1, 801)])
+def test_a_product_that_adds_its_own_units_has_the_bits_of_the_two_kernels(instructions, dtype, dim, rows):
+    torch.manual_seed(0)
+    split, whole = [torch.randn(rows, width, dtype=dtype) / 99 for width in (70, 131)], torch.randn(rows, 77) / 99
+    sides = (split, [whole.to(dtype)] * 2)[:: -1 if dim else 1]
+    units = product.weight_gradient_in_units(*sides, dim, 16).double()
+    product.add_weight_gradient_in_units_(total := torch.ones_like(units), *sides, dim, 16)
+    assert torch.equal(total, units + 1)
 
 
 def test_the_norm_and_the_digest_do_not_depend_on_the_cut_and_see_one_bit():
@@ -137,10 +160,45 @@ def test_the_norm_and_the_digest_do_not_depend_on_the_cut_and_see_one_bit():
     assert digest_share([Box.whole("x", x)], x.device) != digest
 
 
-def test_a_preset_leaves_out_what_cannot_keep_the_bits_and_a_gpu_plan_compiles():
+@pytest.mark.slow
+@pytest.mark.parametrize("again", [(), ("passes=fast", "passes.exact.enabled=true")])
+def test_a_run_from_before_the_fused_kernels_goes_on_without_them(again):
+    shared = (*SMALL_RUN, *EXACT[1:], "optim.schedule=constant", "checkpoint.resume=auto")
+    plain = meshwright.train(*shared, EXACT[0], "run.dir=plain")
+    meshwright.train(*shared, "passes=fast", "passes.exact.fused=false", "train.steps=1", "run.dir=old")
+    stored = Path("old/config.yaml")
+    assert "    fused: false\n" in stored.read_text()
+    stored.write_text(stored.read_text().replace("    fused: false\n", "    enabled: true\n"))
+    resumed = meshwright.train(*shared, *again, "run.dir=old")
+    assert [row["digest"] for row in resumed.metrics] == [row["digest"] for row in plain.metrics]
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_fused_kernels_when_it_resumes_and_is_replayed():
+    shared = (*SMALL_RUN, *EXACT[1:], "optim.schedule=constant", "checkpoint.resume=auto", "run.dir=run")
+    meshwright.train(*shared, EXACT[0], "passes=fast", "train.steps=1")
+    meshwright.train(*shared, *layout(pp=2))
+    assert "native_products" in json.loads(Path("run/plan.json").read_text())["passes"]
+    assert meshwright.replay("run", *layout(mp=2)).first_difference is None
+
+
+def test_every_layout_of_a_gpu_job_compiles_the_same_regions():
+    def regions(words):
+        job = "model=llama_tiny cluster=h100 passes=fast passes.amp.dtype=bf16 passes.exact.mp=2 data.seq_len=16"
+        plan = meshwright.compile_plan(*job.split(), "model.args.num_hidden_layers=2", *words.split())
+        found = {each for stage in plan.stages for each in regions_of(stage.variants[0].kernels)}
+        return {each for each in found if not each.kernels.keys() & {"add_pairs", "add_rest"}}  # these only add
+
+    alone = regions("parallel=single")
+    assert {"rms_norm", "gated_backward", "local_softmax"} < {name for each in alone for name in each.kernels}
+    assert regions("parallel.mp=2 parallel.pp=2 passes.recompute.mode=full") == alone
+    assert regions("parallel.dp=2 passes.sharding.stage=3 passes.recompute.mode=selective") == alone
+
+
+def test_a_gpu_plan_has_one_attention_for_each_block():
     on_gpus = "cluster=h100", "passes.amp.dtype=bf16", "parallel.mp=2"
     plan = meshwright.compile_plan(*EXACT, *on_gpus, "passes=fast", "model.n_layer=2", "model.dropout=0")
-    assert {"inductor", "fuse_qkv"} < set(plan.skipped_passes)
+    assert not plan.skipped_passes and plan.variant(0).programs["backward", 0].ops["compiled_add_in_units_"]
     (note,) = next(record.notes for record in plan.history if record.name == "exact")
     assert "the 4 blocks" in note
     forward = plan.variant(0).programs["forward", 0].ops
@@ -152,7 +210,8 @@ def test_a_preset_leaves_out_what_cannot_keep_the_bits_and_a_gpu_plan_compiles()
     [
         ("parallel.cp=2", "does not divide passes.exact.cp=1"),
         ("passes.exact.cp=2", "does not divide data.seq_len=9"),
-        ("passes.fuse_qkv.enabled=true", "conflicts with passes.fuse_qkv"),
+        ("passes.wide_linear.enabled=true", "conflicts with passes.wide_linear"),
+        ("passes.fuse_qkv.enabled=true passes.exact.fused=false", "fused=false leaves out its kernels"),
         ("passes.amp.dtype=fp16", "use bf16"),
         ("parallel.mp=3", "does not divide passes.exact.mp=4"),
         ("engine=deepspeed launcher=processes", "cannot run passes.exact"),

@@ -1,6 +1,6 @@
 """Emits one rank's local ops for values of the placed graph."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,10 +51,10 @@ class LocalBuilder(Builder):
     def local_spec(self, node: fx.Node) -> TensorSpec:
         return TensorSpec(placements(node).local_shape(value(node).shape, self.stage.at), value(node).dtype)
 
-    def kernels_for(self, node: fx.Node) -> Kernels:
+    def kernels_for(self, node: fx.Node, apart_from: Container[fx.Node] = ()) -> Kernels:
         """The most specific of the op's kernels. One for a type needs every floating-point operand in that type."""
         kernels, device = definition(node.target).kernels, self.stage.device
-        types = {value(x).dtype for x in node.all_input_nodes if value(x).is_floating_point()}
+        types = {value(x).dtype for x in node.all_input_nodes if value(x).is_floating_point() and x not in apart_from}
         return kernels.get((device, *types)) or kernels.get(device) or kernels["any"]
 
     def read(self, name: str, spec: TensorSpec | None, role: Role) -> fx.Node:

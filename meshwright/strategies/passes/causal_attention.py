@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, fx
 
 from meshwright.strategies.ir.graph import Builder, arguments, freeze, operands, value
@@ -11,6 +10,7 @@ from meshwright.strategies.ir.stage_graph import Gpu, StageGraph
 from meshwright.strategies.ir.views import cancel_views, split_whole
 from meshwright.strategies.kernels import attention, blocked_attention, flex_attention
 from meshwright.strategies.kernels.cpu import causal_attention as kernels
+from meshwright.strategies.kernels.cpu.library import product_types
 from meshwright.strategies.native import Region
 from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
@@ -39,7 +39,7 @@ class CausalAttention(NativePass):
                 with builder.before(node):
                     if is_causal and target.gpu and _suits_flex(target.gpu, q, v):
                         _bind_flex(builder, node, backward, (None, True, scale, window, softcap, spans))
-                    elif is_causal and not target.gpu and q.dtype == torch.float32 and q.shape[-1] == v.shape[-1]:
+                    elif is_causal and not target.gpu and q.dtype in product_types() and q.shape[-1] == v.shape[-1]:
                         reach = (window, spans, softcap) if window or spans or softcap else ()
                         (_bind_backward if backward else _bind_forward)(builder, node, scale, reach)
                     else:

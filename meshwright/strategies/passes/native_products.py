@@ -1,17 +1,17 @@
-"""Binds a CPU's float32 linear layers to a product of our own, as torch's BLAS is slow on their shapes."""
+"""Binds a CPU's linear layers to a product of our own, as torch's BLAS is slow on their shapes."""
 
 import math
 from typing import Any, ClassVar
 
-import torch
 from torch import fx
 
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.batch import REAL_ROWS, field_placements
-from meshwright.strategies.ir.graph import Builder, Role, Site, operands, shape_of, site, value
+from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, operands, shape_of, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
-from meshwright.strategies.kernels import experts, gradients
+from meshwright.strategies.kernels import exact, experts, gradients
 from meshwright.strategies.kernels.cpu import product
+from meshwright.strategies.kernels.cpu.library import product_types
 from meshwright.strategies.passes.base import PassContext
 from meshwright.strategies.passes.native_pass import NativePass
 from meshwright.strategies.torch_private import aten
@@ -33,14 +33,23 @@ class NativeProducts(NativePass):
 
     def apply(self, target: StageGraph, context: PassContext) -> None:
         for node in target.graph.nodes if target.device == "cpu" else ():
-            if node.target in _OF_EXPERTS and value(node).dtype == torch.float32:
+            if node.target in _OF_EXPERTS and value(node).dtype in product_types():
                 node.target = _OF_EXPERTS[node.target]
             elif node.target in _NATIVE:
                 _, other, *bias = given = [value(each) for each in operands(node)]
                 is_plain = other.dim() == 2 or node.target is gradients.weight_gradient
                 is_plain = is_plain and all(each.shape == other.shape[:1] for each in bias)
-                if is_plain and all(each.dtype == torch.float32 and each.numel() for each in given):
+                if (
+                    is_plain
+                    and other.dtype in product_types()
+                    and all(x.dtype == other.dtype and x.numel() for x in given)
+                ):
                     node.target = _NATIVE[node.target]
+        for node in [node for node in target.graph.nodes if node.target is exact.in_units]:
+            pieces, *rest = arguments(node)
+            if all(piece.target is product.native_weight_gradient for piece in pieces):
+                operands_by_side = map(list, zip(*map(arguments, pieces), strict=True))
+                node.target, node.args = product.weight_gradient_in_units, (*operands_by_side, *rest)
         if count := _skip_padding(target, context):
             context.note(f"Stage {target.at.pp}: {count} products leave out the rows of padding.")
 

@@ -123,6 +123,6 @@ def test_native_cross_entropy_overwrites_the_logits_and_leaves_a_split_vocabular
     assert (split["row_loss"], split["row_loss_"], split["logit_gradient_"]) == (0, 0, 1)
 
 
-def test_16_bit_attention_stays_with_torch():
-    plan = small_job("passes.causal_attention.enabled=true", "passes.amp.enabled=true").plan
+def test_fp16_attention_stays_with_torch():
+    plan = small_job("passes.causal_attention.enabled=true", "passes.amp.dtype=fp16").plan
     assert op_counts(plan, "forward")["cpu_attention"] == 2

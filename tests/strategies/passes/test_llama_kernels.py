@@ -147,7 +147,9 @@ def test_a_float32_head_norm_before_16_bit_attention():
 def test_a_native_kernel_refuses_a_type_that_it_would_misread(device):
     x = torch.ones(1, 1, 1, 2, device=device)
     with pytest.raises(TypeError, match=r"takes torch\.float32, and was given torch\.bfloat16"):
-        native_rotary_backward(x.bfloat16(), x, x)
+        native_rms_norm(x.bfloat16(), x.bfloat16(), 1e-6)
+    with pytest.raises(TypeError, match=r"takes torch\.bfloat16, and was given torch\.float32"):
+        native_gated(x.bfloat16(), x, "silu")
     with pytest.raises(TypeError, match=r"takes torch\.int64, and was given torch\.int32"):
         causal_attention([x, x, x], 1.0, spans=x[0].int())
 

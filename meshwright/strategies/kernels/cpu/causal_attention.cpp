@@ -1,10 +1,10 @@
-// Causal attention in float32, for a BLOCK of queries at a time against only the keys that they may see.
+// Causal attention, worked out in float32, for a BLOCK of queries at a time against only the keys that they may see.
 //
 // Scores are held transposed, a row of BLOCK for each key, so that the softmax needs no work across a vector's lanes.
 // A head's tensors are copied into dense sheets, padded with zeros to multiples of BLOCK both ways.
 #include <cmath>
 
-#include "vectors.h"
+#include "reals.h"
 
 namespace {
 
@@ -51,7 +51,8 @@ struct Layout { Index offset, batch_stride, head_stride, row_stride; };  // of a
 
 template <int TENSORS>
 struct Call {
-  float *tensors[TENSORS], *log_sums;  // `log_sums` is dense, with a row of `length` for each head
+  Real* tensors[TENSORS];
+  float* log_sums;                     // `log_sums` is dense, with a row of `length` for each head
   Index* spans;                        // each query's first key and its own, `span_stride` apart for each sample
   Shape shape;
   Layout layouts[TENSORS];
@@ -62,10 +63,10 @@ enum { Q, K, V, OUT, D_OUT, D_Q, D_K, D_V };
 
 // Some rows of one head of one tensor.
 struct Rows {
-  float* data;
+  Real* data;
   Index stride, count, width;
   // A head's rows lie too far apart for a processor to fetch them ahead by itself.
-  float* row(Index index) const {
+  Real* row(Index index) const {
     for (Index at = 0; at < width; at += LINE) __builtin_prefetch(data + (index + ROWS_AHEAD) * stride + at);
     return data + index * stride;
   }
@@ -78,7 +79,7 @@ Rows head_of(const Call<TENSORS>& call, int tensor, Index head) {
   const Shape& shape = call.shape;
   const bool of_keys = tensor == K || tensor == V || tensor == D_K || tensor == D_V;
   const Index heads = of_keys ? shape.heads / shape.group : shape.heads;
-  float* data = call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride;
+  Real* data = call.tensors[tensor] + offset + head / heads * batch_stride + head % heads * head_stride;
   return {data, row_stride, of_keys ? shape.keys : shape.length, shape.width};
 }
 
@@ -121,14 +122,16 @@ struct Sheet {
   void read(Rows from, float scale = 1) const {
     if (from.count < rows || from.width < columns) clear();
     for (Index i = 0; i < from.count; ++i) {
-      float *source = from.row(i), *target = row(i);
+      Real* source = from.row(i);
+      float* target = row(i);
       across(0, from.width, [=](Index at, Index count) { vec(target + at) = load(source + at, count) * scale; });
     }
   }
   template <typename Scale>
   void write(Rows to, Scale scale_of_row) const {
     for (Index i = 0; i < to.count; ++i) {
-      float *source = row(i), *target = to.row(i), scale = scale_of_row(i);
+      Real* target = to.row(i);
+      float *source = row(i), scale = scale_of_row(i);
       across(0, to.width, [=](Index at, Index count) { store(target + at, vec(source + at) * scale, count); });
     }
   }
@@ -276,7 +279,8 @@ extern "C" void backward(const Call<8>& call, int threads) {
       d_out.read(of_outputs.block(first));
       float log_sum[BLOCK] = {}, mean[BLOCK] = {};  // the weighted mean of a query's weights' gradients
       for (Index i = 0; i < std::min(BLOCK, length - first); ++i) {
-        float *out = outputs.row(first + i), *gradient = d_out.row(i);
+        Real* out = outputs.row(first + i);
+        float* gradient = d_out.row(i);
         log_sum[i] = call.log_sums[head * length + first + i];
         mean[i] = row_sum(width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
       }

@@ -38,7 +38,7 @@ def causal_attention(
     qkv: Tensors, scale: float, window: int | None = None, spans: Tensor | None = None, softcap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output, and each query's log-sum-exp."""
-    out, log_sums = _empty_heads(qkv[0]), qkv[0].new_empty(qkv[0].shape[:-1])
+    out, log_sums = _empty_heads(qkv[0]), qkv[0].new_empty(qkv[0].shape[:-1], dtype=torch.float32)
     _run_apart("forward", [*dense_rows(qkv), out], log_sums, scale, window, spans, softcap)
     return out, log_sums
 
@@ -62,7 +62,8 @@ def causal_attention_backward(
 @kernel(_joined_cost(backward=False))
 def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
-    out, log_sums = qkv.new_empty((shape[0], shape[2], heads * shape[3])), qkv.new_empty(shape[:3])
+    out = qkv.new_empty((shape[0], shape[2], heads * shape[3]))
+    log_sums = qkv.new_empty(shape[:3], dtype=torch.float32)
     _run("forward", (qkv, qkv, qkv, out, log_sums), None, (*shape, *_plain(shape), *of_qkv, *of_out), scale)
     return out, log_sums
 
@@ -118,4 +119,6 @@ def _run_apart(
 def _run(
     function: str, tensors: Tensors, spans: Tensor | None, sizes: Sequence[int], scale: float, softcap: float = 0
 ) -> None:
-    run("causal_attention", function, tensors, sizes, scale, softcap, others=[(spans, torch.int64)])
+    """The last tensor has the log-sum-exps."""
+    others = [(tensors[-1], torch.float32), (spans, torch.int64)]
+    run("causal_attention", function, tensors[:-1], sizes, scale, softcap, others=others)

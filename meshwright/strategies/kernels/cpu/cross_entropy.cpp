@@ -1,11 +1,11 @@
 // Cross entropy and its gradient, finishing each dense row of logits while it is in cache.
 #include <cmath>
 
-#include "vectors.h"
+#include "reals.h"
 
 // The tail has `factors` numbers, with a tanh between each two.
 struct Call {
-  float *logits, *gradient;
+  Real *logits, *gradient;
   Index* targets;
   double *weights, *log_probabilities, *log_sums, *highest;
   Index rows, columns, factors;
@@ -38,6 +38,13 @@ static void apply_tail(const Call& call, float* from, float* to, float* slopes) 
   if (call.factors == 1) across(0, call.columns, [=](Index at, Index count) { store(to + at, load(from + at, count) * last, count); });
 }
 
+// A row's floats: where they lie, or else a copy in `spare`.
+static float* as_floats(Real* row, Index columns, float* spare) {
+  if (PACK == 1) return reinterpret_cast<float*>(row);
+  across(0, columns, [=](Index at, Index count) { store(spare + at, load(row + at, count), count); });
+  return spare;
+}
+
 // `gradient` may be `logits`. Without it there are no weights either, and the rows are only scored.
 extern "C" void cross_entropy(const Call& call, int threads) {
   const Index columns = call.columns;
@@ -45,8 +52,8 @@ extern "C" void cross_entropy(const Call& call, int threads) {
   for (Index step = 0; step < call.factors; ++step) scale *= call.tail[step];
 #pragma omp parallel for num_threads(threads)
   for (Index row = 0; row < call.rows; ++row) {
-    float *logits = call.logits + row * columns, *spare = scratch(2 * columns);
-    float* terms = call.gradient ? call.gradient + row * columns : spare + columns;
+    float *spare = scratch(2 * columns), *terms = spare + columns;
+    float* logits = as_floats(call.logits + row * columns, columns, terms);
     float* slopes = call.factors > 1 ? spare : nullptr;
     if (call.factors) apply_tail(call, logits, terms, slopes), logits = terms;
     const Index target = call.targets[row];
@@ -64,10 +71,11 @@ extern "C" void cross_entropy(const Call& call, int threads) {
     if (!call.gradient) continue;
     const double weight = call.weights[row] * scale;
     const float factor = weight * (1 + 2 * call.z * log_sum) / sum;
+    Real* gradient = call.gradient + row * columns;
     across(0, columns, [=](Index at, Index count) {
       const Vec some = load(terms + at, count) * factor;
-      store(terms + at, slopes ? some * load(slopes + at, count) : some, count);
+      store(gradient + at, slopes ? some * load(slopes + at, count) : some, count);
     });
-    if (inside) terms[target] -= float(weight) * (slopes ? slopes[target] : 1);
+    if (inside) store(gradient + target, Vec{} + (terms[target] * factor - float(weight)) * (slopes ? slopes[target] : 1), 1);
   }
 }

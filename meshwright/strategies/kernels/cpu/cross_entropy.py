@@ -34,7 +34,7 @@ def _fill(
 ) -> tuple[Tensor, Tensor, Tensor]:
     log_probability, log_sum, highest = (logits.new_empty(targets.shape, dtype=torch.float64) for _ in range(3))
     doubles = [(x, torch.float64) for x in (weights, log_probability, log_sum, highest)]
-    others = [(gradient, torch.float32), (targets.long().contiguous(), torch.int64), *doubles]
+    others = [(gradient, logits.dtype), (targets.long().contiguous(), torch.int64), *doubles]
     sizes = *rows_and_columns(logits), len(tail)
     run("cross_entropy", "cross_entropy", (logits,), sizes, z, *tail, others=others)
     return log_probability, log_sum, highest

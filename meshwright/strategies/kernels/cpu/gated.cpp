@@ -1,17 +1,18 @@
 // gate * sigmoid(linear * gate + cubic * gate^3) * up, and its gradients, on rows that lie any distance apart.
-#include "vectors.h"
+#include "reals.h"
 
 constexpr Index STRETCH = 256;
 
 template <int INPUTS>
-struct Call { float *inputs[INPUTS], *output; Index rows, columns, strides[INPUTS]; double linear, cubic; };
+struct Call { Real *inputs[INPUTS], *output; Index rows, columns, strides[INPUTS]; double linear, cubic; };
 
 // Calls `finish` with each vector's place, the gate, and the sigmoids of its argument and of that's negative.
 // Two short loops over a stretch of a row, as a processor overlaps the turns of one long loop badly.
 template <int INPUTS, typename Finish>
 [[gnu::always_inline]] inline void over_row(const Call<INPUTS>& call, Index row, Finish finish) {
   const float linear = call.linear, cubic = call.cubic;
-  float *gate = call.inputs[0] + row * call.strides[0], powers[STRETCH], *smalls = powers;
+  Real* gate = call.inputs[0] + row * call.strides[0];
+  float powers[STRETCH], *smalls = powers;
   for (Index first = 0; first < call.columns; first += STRETCH) {
     const Index end = std::min(first + STRETCH, call.columns);
     across(first, end, [=](Index at, Index count) {
@@ -28,7 +29,7 @@ template <int INPUTS, typename Finish>
 extern "C" void forward(const Call<2>& call, int threads) {
 #pragma omp parallel for num_threads(threads)
   for (Index row = 0; row < call.rows; ++row) {
-    float *up = call.inputs[1] + row * call.strides[1], *y = call.output + row * call.columns;
+    Real *up = call.inputs[1] + row * call.strides[1], *y = call.output + row * call.columns;
     over_row(call, row, [=](Index at, Index count, Vec x, Vec sigmoid, Vec) {
       store(y + at, x * sigmoid * load(up + at, count), count);
     });
@@ -39,8 +40,8 @@ extern "C" void backward(const Call<3>& call, int threads) {
   const float linear = call.linear, cubic = call.cubic;
 #pragma omp parallel for num_threads(threads)
   for (Index row = 0; row < call.rows; ++row) {
-    float *up = call.inputs[1] + row * call.strides[1], *given = call.inputs[2] + row * call.strides[2];
-    float *of_gate = call.output + row * 2 * call.columns, *of_up = of_gate + call.columns;
+    Real *up = call.inputs[1] + row * call.strides[1], *given = call.inputs[2] + row * call.strides[2];
+    Real *of_gate = call.output + row * 2 * call.columns, *of_up = of_gate + call.columns;
     over_row(call, row, [=](Index at, Index count, Vec x, Vec sigmoid, Vec rest) {
       const Vec gradient = load(given + at, count), slope = sigmoid + x * sigmoid * rest * (linear + 3 * cubic * x * x);
       store(of_gate + at, slope * load(up + at, count) * gradient, count);

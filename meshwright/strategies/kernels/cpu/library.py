@@ -10,9 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from meshwright.strategies import torch_private
 from meshwright.strategies.kernels.cache import cached_build, compiler, has_compiler
 
 _INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f"]}
+_FOLDER = Path(__file__).parent
+_TAKE_BF16 = {"causal_attention", "cross_entropy", "gated", "product", "rotary"}
+TYPES = (torch.float32, torch.bfloat16)  # of those sources' operands
 
 
 def run(
@@ -25,17 +29,23 @@ def run(
 ) -> None:
     """The function gets a struct of the addresses, the integers and the doubles, and then the thread count.
 
-    `tensors` are float32, and `others` follow them, each with its type. C++ would misread any other, so types are
-    checked on meta tensors too, while a plan is made. Nothing runs on those.
+    `tensors` are all float32, or all bfloat16 if the source takes that. `others` follow them, each with its type. C++
+    would misread any other, so types are checked on meta tensors too, while a plan is made. Nothing runs on those.
     """
-    given = [*((x, torch.float32) for x in tensors), *others]
+    is_narrow = tensors[0].dtype == torch.bfloat16 and source in _TAKE_BF16
+    given = [*((x, TYPES[is_narrow]) for x in tensors), *others]
     for x, dtype in given:
         if x is not None and x.dtype != dtype:
             raise TypeError(f"{function} in {source}.cpp takes {dtype}, and was given {x.dtype}")
     if not tensors[0].is_meta:
         addresses = [0 if x is None else x.data_ptr() for x, _ in given]
         packed = struct.pack(f"{len(given)}P{len(integers)}q{len(reals)}d", *addresses, *integers, *reals)
-        getattr(_library(source), function)(packed, torch.get_num_threads())
+        getattr(_library(source, is_narrow), function)(packed, torch.get_num_threads())
+
+
+def product_types() -> Sequence[torch.dtype]:
+    """Those in which products and attention do well to leave torch, which uses AMX's matrix units for bfloat16."""
+    return TYPES[:1] if torch_private.cpu_has_matrix_units() else TYPES
 
 
 def rows_and_columns(x: Tensor) -> tuple[int, int]:
@@ -66,19 +76,23 @@ def can_build(source: str) -> bool:
 @functools.cache
 def _builds(source: str, _compiler: str) -> bool:
     try:
-        _library(source)
+        _library(source, False)
     except (subprocess.CalledProcessError, OSError):
         return False
     return True
 
 
 @functools.cache
-def _library(name: str) -> ctypes.CDLL:
-    source, header = Path(__file__).with_name(f"{name}.cpp"), Path(__file__).with_name("vectors.h")
-    flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi"]
-    flags += _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
+def _library(name: str, is_narrow: bool) -> ctypes.CDLL:
+    source, capability = _FOLDER / f"{name}.cpp", torch.backends.cpu.get_cpu_capability()
+    flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi", *_INSTRUCTIONS.get(capability, [])]
+    if is_narrow:
+        flags += ["-DBF16", "-fno-strict-aliasing"]
+    if is_narrow and capability == "AVX512" and torch_private.cpu_has_bf16_products():
+        flags.append("-mavx512bf16")
 
     def build(path: Path) -> None:
         subprocess.run([compiler(), *flags, str(source), "-o", str(path)], check=True)
 
-    return ctypes.CDLL(str(cached_build((source.read_text(), header.read_text(), flags), build)))
+    texts = [file.read_text() for file in (source, *sorted(_FOLDER.glob("*.h")))]
+    return ctypes.CDLL(str(cached_build((texts, flags), build)))

@@ -1,8 +1,9 @@
-// Matrix products in float32, for the shapes of a training step: a few hundred rows against a layer's weights.
+// Matrix products, for the shapes of a training step: a few hundred rows against a layer's weights.
 //
 // A block of b is copied into panels that stay in the second-level cache, and a few rows of a at a time pass over them.
 // What will be read next is fetched meanwhile. Each element's sum has one order, whatever the thread count.
-#include "vectors.h"
+#include "reals.h"
+#include "units.h"
 
 namespace {
 
@@ -13,7 +14,8 @@ constexpr Index VECTORS = 2, BLOCK_FLOATS = 72 * 1024;
 #endif
 
 // A tile of ROWS x PANEL sums fills the registers. A STRIP of rows is copied at a time, where a is transposed.
-constexpr Index ROWS = 6, PANEL = VECTORS * LANES, STRIP = 32 * ROWS, MOST_DEPTH = 384, ROWS_AHEAD = 8;
+// A step takes one word of each operand, and a block has at most MOST_STEPS.
+constexpr Index ROWS = 6, PANEL = VECTORS * LANES, STRIP = 8 * ROWS, MOST_STEPS = 384, ROWS_AHEAD = 8;
 constexpr Index PACE = 4;  // a tile's steps for each cache line that it fetches ahead
 
 Index pieces(Index size, Index most) { return (size + most - 1) / most; }
@@ -29,126 +31,196 @@ constexpr bool ASKS_AHEAD = true;
 #endif
 
 // One of its strides is 1, or else it is all zeros and stands for no matrix.
+template <typename T>
 struct Matrix {
-  float* data;
+  T* data;
   Index row_stride, column_stride;
-  float* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
+  T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
   Matrix from(Index row, Index column) const { return {at(row, column), row_stride, column_stride}; }
+};
+
+// Where sums go, which is one of these.
+struct Results {
+  Matrix<float> floats;
+  Matrix<Real> reals;
+  Matrix<double> units;  // they are rounded as Reals, and added to these
+  float scale, limit;    // of the units
+  Results from(Index row, Index column) const {
+    return {floats.from(row, column), reals.from(row, column), units.from(row, column), scale, limit};
+  }
+  // Calls `work` with their matrix, and with what puts a vector's first lanes at a place in it.
+  template <typename Work>
+  [[gnu::always_inline]] void visit(Work work) const {
+    auto plainly = [](auto* to, Vec x, Index count) { store(to, x, count); };
+    if (floats.data) work(floats, plainly);
+    else if (PACK > 1 && reals.data) work(reals, plainly);
+    else work(units, [this](double* to, Vec x, Index count) { add_in_units(to, rounded(x), count, scale, limit); });
+  }
 };
 
 // Walks over a corner of a matrix and asks the cache for it, a line at a time.
 struct Fetcher {
-  float *next = nullptr, *run_end = nullptr;
+  static constexpr Index BYTES = LINE * sizeof(float);
+  char *next = nullptr, *run_end = nullptr;
   Index run = 0, stride = 0, lines = 0;
 
   Fetcher() = default;
-  Fetcher(Matrix x, Index height, Index width) : next(x.data) {
+  template <typename T>
+  Fetcher(Matrix<T> x, Index height, Index width) : next(reinterpret_cast<char*>(x.data)) {
     const bool by_rows = x.column_stride == 1;
-    run = pieces(by_rows ? width : height, LINE) * LINE, stride = by_rows ? x.row_stride : x.column_stride;
-    run_end = next + run, lines = run / LINE * (by_rows ? height : width);
+    run = pieces((by_rows ? width : height) * sizeof(T), BYTES) * BYTES;
+    stride = (by_rows ? x.row_stride : x.column_stride) * sizeof(T);
+    run_end = next + run, lines = run / BYTES * (by_rows ? height : width);
   }
   void fetch_line() {
     __builtin_prefetch(next, 0, 2);
-    --lines, next += LINE;
+    --lines, next += BYTES;
     if (next == run_end) run_end += stride, next = run_end - run;
   }
 };
 
-// c = start + a times a panel. `start` is c itself, a bias with a row stride of 0, or none.
-template <Index HEIGHT>
-[[gnu::always_inline]] inline void tile(Matrix c, Matrix start, Matrix a, float* panel, Index depth, Index width,
-                                        Fetcher& ahead) {
-  for (Index i = 0; i < HEIGHT; ++i)
-    for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(c.at(i, 0) + j, 1);
+// Some rows of a product: c = start + a times the panels. `start` is earlier sums, a bias with a row stride of 0, or none.
+struct Band {
+  Results c;
+  Matrix<float> start;
+  Matrix<Real> a;  // a column is a step
+  float* panels;
+  Index steps, width;
+};
+
+// For sums that lie at the edge of c, or that go to units.
+[[gnu::noinline]] void put_slowly(const Band& band, Index column, float* sums, Index height) {
+  const Matrix<float> start = band.start.from(0, column);
+  band.c.visit([=, width = std::min(band.width - column, PANEL)](auto to, auto put) {
+    for (Index i = 0; i < height; ++i)
+      across(0, width, [=](Index at, Index count) {
+        const Vec some = vec(sums + i * PANEL + at);
+        put(to.at(i, column) + at, start.data ? some + load(start.at(i, 0) + at, count) : some, count);
+      });
+  });
+}
+
+// A function of its own, and with a strip's strides known, so that its loop has all that it needs in registers.
+template <Index HEIGHT, bool IN_STRIP>
+[[gnu::noinline]] void tile(const Band& band, Index column, Fetcher& ahead) {
+  band.c.visit([=](auto to, auto) __attribute__((always_inline)) {
+    for (Index i = 0; i < HEIGHT && sizeof *to.data < sizeof(double); ++i)  // units are too many lines to ask for at once
+      for (Index j = 0; j < PANEL; j += Fetcher::BYTES / sizeof *to.data) __builtin_prefetch(to.at(i, 0) + column + j, 1);
+  });
   Vec sums[HEIGHT][VECTORS] = {};
-  float* left = a.data;
+  Real* left = band.a.data;
+  Index steps = band.steps;
+  float* panel = band.panels + column * steps;
+  const Index row_stride = IN_STRIP ? PACK : band.a.row_stride;
   auto add_step = [&]() __attribute__((always_inline)) {
     if (PANEL > LINE && ASKS_AHEAD)  // any processor keeps up with one line a step
       for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(panel + 2 * ROWS_AHEAD * PANEL + j);
-    Vec right[VECTORS];
-    for (Index j = 0; j < VECTORS; ++j) right[j] = vec(panel + j * LANES);
-    for (Index i = 0; i < HEIGHT; ++i)
-      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += right[j] * left[i * a.row_stride];
-    left += a.column_stride, panel += PANEL;
+#pragma GCC unroll 2
+    for (Index turn = 0; turn < TURNS; ++turn) {
+      Vec right[VECTORS];
+      for (Index j = 0; j < VECTORS; ++j) right[j] = vec(panel + j * LANES);
+      for (Index i = 0; i < HEIGHT; ++i)
+        for (Index j = 0; j < VECTORS; ++j) sums[i][j] = add_turn(turn, sums[i][j], right[j], left + i * row_stride);
+      asm("" : "+r"(panel), "+r"(left));  // or the compiler keeps an address for each operand, and runs out of registers
+    }
+    left += PACK * (IN_STRIP ? ROWS : 1), panel += PANEL;
   };
   Fetcher own = ahead;  // in registers
-  for (; depth >= PACE && own.lines > 0; depth -= PACE) {
+  for (; steps >= PACE && own.lines > 0; steps -= PACE) {
     own.fetch_line();
 #pragma GCC unroll 4
     for (Index step = 0; step < PACE; ++step) add_step();
   }
   ahead = own;
 #pragma GCC unroll 2
-  for (; depth; --depth) add_step();
-  float edge[HEIGHT][PANEL];  // for a panel that ends beyond c
-  const bool is_whole = width >= PANEL;
-  if (is_whole && start.data) {
+  for (; steps; --steps) add_step();
+  auto put = [&](auto to) __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (Index i = 0; i < HEIGHT; ++i)
-      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += vec(start.data + i * start.row_stride + j * LANES);
+#pragma GCC unroll 4
+      for (Index j = 0; j < VECTORS; ++j) store(to.data + i * to.row_stride + j * LANES, sums[i][j], LANES);
+  };
+  if (band.width - column < PANEL || band.c.units.data) {
+    float spilled[HEIGHT * PANEL];
+    put(Matrix<float>{spilled, PANEL, 1});
+    return put_slowly(band, column, spilled, HEIGHT);
   }
-  float* out = is_whole ? c.data : edge[0];
-  const Index stride = is_whole ? c.row_stride : PANEL;
+  if (const Matrix<float> start = band.start; start.data) {
 #pragma GCC unroll 6
-  for (Index i = 0; i < HEIGHT; ++i)
-    for (Index j = 0; j < VECTORS; ++j) vec(out + i * stride + j * LANES) = sums[i][j];
-  for (Index i = 0; i < HEIGHT && !is_whole; ++i)
-    for (Index j = 0; j < width; ++j) *c.at(i, j) = start.data ? *start.at(i, j) + edge[i][j] : edge[i][j];
+    for (Index i = 0; i < HEIGHT; ++i)
+      for (Index j = 0; j < VECTORS; ++j) sums[i][j] += vec(start.data + i * start.row_stride + column + j * LANES);
+  }
+  if (PACK > 1 && band.c.reals.data) put(band.c.reals.from(0, column));
+  else put(band.c.floats.from(0, column));
 }
 
-// HEIGHT rows of c. The second fetcher starts when the first is done.
-template <Index HEIGHT>
-[[gnu::noinline]] void band(const Matrix& c, const Matrix& start, const Matrix& a, float* panels, Index depth,
-                            Index width, Fetcher& first, Fetcher& second) {
-  for (Index at = 0; at < width; at += PANEL)
-    tile<HEIGHT>(c.from(0, at), start.from(0, at), a, panels + at * depth, depth, width - at,
-                 first.lines > 0 ? first : second);
-}
-
-constexpr decltype(&band<1>) BANDS[] = {nullptr, band<1>, band<2>, band<3>, band<4>, band<5>, band<6>};
+template <bool S>
+constexpr decltype(&tile<1, S>) TILES[] = {nullptr, tile<1, S>, tile<2, S>, tile<3, S>, tile<4, S>, tile<5, S>, tile<6, S>};
 
 // Panels of PANEL columns, one after the other. The last is padded with zeros.
-void copy_panels(float* to, Matrix b, Index depth, Index width) {
-  const Index whole = width / PANEL * PANEL, turned = depth / LANES * LANES;
-  auto place = [=](Index step, Index column) { return to + column / PANEL * PANEL * depth + step * PANEL + column % PANEL; };
+void copy_panels(float* to, Matrix<Real> b, Index depth, Index width) {
+  const Index steps = pieces(depth, PACK), whole = width / PANEL * PANEL;
+  auto place = [=](Index step, Index column) { return to + column / PANEL * PANEL * steps + step * PANEL + column % PANEL; };
+  auto word_at = [=](Index step, Index column) { return word(b.at(step * PACK, column), b.row_stride, step * PACK + 1 < depth); };
   if (b.column_stride == 1)
-    for (Index first = 0; first < depth; first += ROWS_AHEAD)
+    for (Index first = 0; first < steps; first += ROWS_AHEAD)
       for (Index column = 0; column < whole; column += PANEL)
-        for (Index step = first; step < std::min(depth, first + ROWS_AHEAD); ++step) {
-          float* from = b.data + step * b.row_stride + column;
-          for (Index j = 0; j < PANEL; j += LINE) __builtin_prefetch(from + ROWS_AHEAD * b.row_stride + j);
-          for (Index j = 0; j < PANEL; j += LANES) vec(to + column * depth + step * PANEL + j) = vec(from + j);
+        for (Index step = first; step < std::min(steps, first + ROWS_AHEAD); ++step) {
+          Real* from = b.data + step * PACK * b.row_stride + column;
+          for (Index row = ROWS_AHEAD * PACK; row < (ROWS_AHEAD + 1) * PACK; ++row)
+            for (Index j = 0; j < PANEL; j += LINE * PACK) __builtin_prefetch(from + row * b.row_stride + j);
+          for (Index j = 0; j < PANEL; j += LANES)
+            vec(to + column * steps + step * PANEL + j) = words(from + j, b.row_stride, step * PACK + 1 < depth, LANES);
         }
   else
     for (Index column = 0; column < whole; column += PANEL) {
+      const Index stride = b.column_stride / PACK, turned = b.column_stride % PACK ? 0 : depth / PACK / LANES * LANES;
       for (Index step = 0; step < turned; step += LANES)
         for (Index j = 0; j < PANEL; j += LANES) {
-          float* from = b.data + step + (column + j) * b.column_stride;
+          float* from = reinterpret_cast<float*>(b.data) + step + (column + j) * stride;
           for (Index i = 0; i < LANES * LANES / LINE && ASKS_AHEAD; ++i)
-            __builtin_prefetch(from + (PANEL + i + step % LINE / 2) * b.column_stride);
-          turn(to + column * depth + step * PANEL + j, PANEL, from, b.column_stride);
+            __builtin_prefetch(from + (PANEL + i + step % LINE / 2) * stride);
+          turn(to + column * steps + step * PANEL + j, PANEL, from, stride);
         }
-      for (Index step = turned; step < depth; ++step)
-        for (Index i = column; i < column + PANEL; ++i) *place(step, i) = *b.at(step, i);
+      for (Index step = turned; step < steps; ++step)
+        for (Index i = column; i < column + PANEL; ++i) *place(step, i) = word_at(step, i);
     }
-  for (Index step = 0; step < depth && whole < width; ++step)
-    for (Index column = whole; column < whole + PANEL; ++column) *place(step, column) = column < width ? *b.at(step, column) : 0;
+  for (Index step = 0; step < steps && whole < width; ++step)
+    for (Index column = whole; column < whole + PANEL; ++column) *place(step, column) = column < width ? word_at(step, column) : 0;
 }
 
-// For each ROWS rows of a transposed a, their values step by step, with room to copy them eight at a time.
-void copy_strip(float* to, Matrix a, Index height, Index depth) {
-  for (Index step = 0; step < depth; ++step) {
-    float* from = a.data + step * a.column_stride;
-    for (Index row = 0; row < height + LINE; row += LINE) __builtin_prefetch(from + ROWS_AHEAD * a.column_stride + row);
+// For each ROWS rows of a transposed a, their words step by step, with room to copy them eight at a time.
+void copy_strip(float* to, Matrix<Real> a, Index height, Index depth) {
+  const Index steps = pieces(depth, PACK);
+  float paired[STRIP];
+  for (Index step = 0; step < steps; ++step) {
+    Real* first = a.data + step * PACK * a.column_stride;
+    for (Index later = ROWS_AHEAD * PACK; later < (ROWS_AHEAD + 1) * PACK; ++later)
+      for (Index row = 0; row < height + LINE; row += LINE * PACK) __builtin_prefetch(first + later * a.column_stride + row);
+    across(0, PACK > 1 ? height : 0, [&](Index at, Index count) {
+      vec(paired + at) = words(first + at, a.column_stride, step * PACK + 1 < depth, count);
+    });
+    float* from = PACK > 1 ? paired : reinterpret_cast<float*>(first);
     Index row = 0;
-    for (; row + 8 <= height; row += ROWS) std::memcpy(to + row * (depth + 1) + step * ROWS, from + row, 8 * sizeof(float));
-    for (; row < height; row += ROWS) std::copy_n(from + row, height - row, to + row * (depth + 1) + step * ROWS);
+    for (; row + 8 <= height; row += ROWS) std::memcpy(to + row * (steps + 1) + step * ROWS, from + row, 8 * sizeof(float));
+    for (; row < height; row += ROWS) std::copy_n(from + row, height - row, to + row * (steps + 1) + step * ROWS);
   }
+}
+
+// Rows whose last word is half empty get a zero there, as what follows them may be no number.
+Matrix<Real> in_whole_words(float* spare, Matrix<Real> a, Index height, Index depth) {
+  if (depth % PACK == 0) return {a.data, a.row_stride, PACK};
+  const Matrix<Real> copy{reinterpret_cast<Real*>(spare), depth + 1, PACK};
+  std::memset(spare, 0, height * copy.row_stride * sizeof(Real));
+  for (Index row = 0; row < height; ++row) std::memcpy(copy.at(row, 0), a.at(row, 0), depth * sizeof(Real));
+  return copy;
 }
 
 // c = start + a times b.
 struct Product {
-  Matrix c, start, a, b;
+  Results c;
+  Matrix<float> start;
+  Matrix<Real> a, b;
   Index height, depth, width;
 
   Product rows(Index first, Index count) const {
@@ -157,9 +229,8 @@ struct Product {
   Product columns(Index first, Index count) const {
     return {c.from(0, first), start.from(0, first), a, b.from(0, first), height, depth, std::min(count, width - first)};
   }
-  // These steps' terms, added to those before them.
-  Product steps(Index first, Index count) const {
-    return {c, first ? c : start, a.from(0, first), b.from(first, 0), height, std::min(count, depth - first), width};
+  Product terms(Index first, Index count) const {
+    return {c, start, a.from(0, first), b.from(first, 0), height, std::min(count, depth - first), width};
   }
   bool is_transposed() const { return a.column_stride != 1; }
   bool is_empty() const { return height <= 0 || depth <= 0 || width <= 0; }
@@ -173,20 +244,37 @@ Product share_of(const Product& whole, Index thread, Index threads) {
   return by_rows ? whole.rows(thread * share, share) : whole.columns(thread * share, share);
 }
 
-// Into products whose b each fills the panels once. A transposed a is copied for each, so those are wide and shallow.
-void cut_into_blocks(const Product& whole, std::vector<Product>& blocks) {
-  if (whole.is_empty()) return;
-  const Index depth = piece_size(whole.depth, whole.is_transposed() ? MOST_DEPTH / 2 : MOST_DEPTH, LINE);
-  const Index width = piece_size(whole.width, BLOCK_FLOATS / std::max(depth, MOST_DEPTH / 4), PANEL);
+// The corner of a product whose b fills the panels once. A transposed a is copied for each, so those are wide and shallow.
+Product first_block(const Product& whole) {
+  const Index depth = piece_size(whole.depth, PACK * (whole.is_transposed() ? MOST_STEPS * 2 / 3 : MOST_STEPS), PACK * LINE);
+  const Index width = piece_size(whole.width, BLOCK_FLOATS / std::max(depth / PACK, MOST_STEPS / 4), PANEL);
+  return whole.columns(0, width).terms(0, depth);
+}
+
+// The floats that a product's sums need between its blocks, if c cannot hold them.
+Index room_between_blocks(const Product& whole) {
+  const Product first = first_block(whole);
+  return whole.c.floats.data || first.depth == whole.depth ? 0 : whole.height * first.width;
+}
+
+void cut_into_blocks(const Product& whole, std::vector<Product>& blocks, float* room) {
+  const Index depth = first_block(whole).depth, width = first_block(whole).width;
   for (Index column = 0; column < whole.width; column += width)
-    for (Index step = 0; step < whole.depth; step += depth) blocks.push_back(whole.columns(column, width).steps(step, depth));
+    for (Index first = 0; first < whole.depth; first += depth) {
+      Product block = whole.columns(column, width).terms(first, depth);
+      const Matrix<float> so_far = whole.c.floats.data ? block.c.floats : Matrix<float>{room, width, 1};
+      if (first) block.start = so_far;
+      if (first + depth < whole.depth) block.c = {so_far};
+      blocks.push_back(block);
+    }
 }
 
 void multiply_block(const Product& block, Fetcher next_b) {
   const auto [c, start, a, b, height, depth, width] = block;
   const bool transposed = block.is_transposed();
-  const Index panel_floats = depth * pieces(width, PANEL) * PANEL, at_once = transposed ? STRIP : ROWS;
-  float *panels = scratch(panel_floats + STRIP * (depth + 1)), *strip = panels + panel_floats;
+  const Index steps = pieces(depth, PACK), panel_floats = steps * pieces(width, PANEL) * PANEL;
+  const Index at_once = transposed ? STRIP : ROWS;
+  float *panels = scratch(panel_floats + STRIP * (steps + 1)), *strip = panels + panel_floats;
   copy_panels(panels, b, depth, width);
   Fetcher next_a;
   for (Index row = 0, rows; row < height; row += rows) {
@@ -194,17 +282,28 @@ void multiply_block(const Product& block, Fetcher next_b) {
     rows = transposed || left > 2 * ROWS ? std::min(ROWS, left) : pieces(left, pieces(left, ROWS));  // a low tile is slow
     if (transposed && row % STRIP == 0) copy_strip(strip, a.from(row, 0), std::min(STRIP, left), depth);
     if (!transposed || row % STRIP == 0) next_a = Fetcher(a.from(row + at_once, 0), std::min(at_once, left - at_once), depth);
-    const Matrix own = transposed ? Matrix{strip + row % STRIP * (depth + 1), 1, ROWS} : a.from(row, 0);
-    BANDS[rows](c.from(row, 0), start.from(row, 0), own, panels, depth, width, next_a, next_b);
+    const Matrix<Real> in_strip{reinterpret_cast<Real*>(strip + row % STRIP * (steps + 1)), PACK, ROWS * PACK};
+    const Matrix<Real> own = transposed ? in_strip : in_whole_words(strip, a.from(row, 0), rows, depth);
+    const Band band{c.from(row, 0), start.from(row, 0), own, panels, steps, width};
+    Fetcher next_c(c.units.from(row + rows, 0), c.units.data ? std::min(ROWS, left - rows) : 0, width);
+    for (Index column = 0; column < width; column += PANEL) {
+      Fetcher& ahead = next_c.lines > 0 ? next_c : next_a.lines > 0 ? next_a : next_b;
+      (transposed ? TILES<true> : TILES<false>)[rows](band, column, ahead);
+    }
   }
 }
 
 void multiply(const std::vector<Product>& products, int threads) {
 #pragma omp parallel for num_threads(threads)
   for (int thread = 0; thread < threads; ++thread) {
-    std::vector<Product> blocks;
-    for (const Product& whole : products)
-      if (!whole.is_empty()) cut_into_blocks(share_of(whole, thread, threads), blocks);
+    static thread_local std::vector<float> room;
+    std::vector<Product> shares, blocks;
+    for (const Product& whole : products) {
+      if (whole.is_empty() || share_of(whole, thread, threads).is_empty()) continue;
+      shares.push_back(share_of(whole, thread, threads));
+      room.resize(std::max<Index>(room.size(), room_between_blocks(shares.back())));
+    }
+    for (const Product& share : shares) cut_into_blocks(share, blocks, room.data());
     for (auto block = blocks.begin(); block != blocks.end(); ++block) {
       const auto next = block + 1;
       multiply_block(*block, next == blocks.end() ? Fetcher() : Fetcher(next->b, next->depth, next->width));
@@ -212,15 +311,21 @@ void multiply(const std::vector<Product>& products, int threads) {
   }
 }
 
-// c is dense. Only the products of experts read `ends`, `experts` and `expert_stride`.
+// One of `floats`, `reals` and `units` is c. Only the products of experts read `ends`, `experts` and `expert_stride`.
 struct Call {
-  float *c, *start, *a, *b;
+  Real *a, *b, *reals;
+  float *floats, *start;
+  double* units;
   int32_t* ends;
-  Index height, depth, width, has_start, start_row, a_row, a_column, b_row, b_column, experts, expert_stride;
+  Index height, depth, width, c_row, start_row, a_row, a_column, b_row, b_column, experts, expert_stride;
+  double scale, limit;
+
+  template <typename T>
+  static Matrix<T> by_rows(T* data, Index stride) { return data ? Matrix<T>{data, stride, 1} : Matrix<T>{}; }
 
   Product whole() const {
-    const Matrix first = has_start ? Matrix{start, start_row, 1} : Matrix{};
-    return {{c, width, 1}, first, {a, a_row, a_column}, {b, b_row, b_column}, height, depth, width};
+    const Results c{by_rows(floats, c_row), by_rows(reals, c_row), by_rows(units, c_row), float(scale), float(limit)};
+    return {c, by_rows(start, start_row), {a, a_row, a_column}, {b, b_row, b_column}, height, depth, width};
   }
 };
 
@@ -249,8 +354,8 @@ extern "C" void sorted_product(const Call& call, int threads) {
 // Each expert has its steps of a and b, and adds to a c of its own.
 extern "C" void add_sorted_gradient(const Call& call, int threads) {
   multiply_by_expert(call, threads, [&](Index first, Index count, Index offset) {
-    Product own = call.whole().steps(first, count);
-    own.c.data += offset, own.start = own.c;
+    Product own = call.whole().terms(first, count);
+    own.c.floats.data += offset, own.start = own.c.floats;
     return own;
   });
 }

@@ -1,7 +1,7 @@
 // Rotary positions on tensors of four dims, of which the last is dense. The result is dense throughout.
-#include "vectors.h"
+#include "reals.h"
 
-struct Call { float *inputs[3], *output; Index shape[4], strides[3][3]; };  // the inputs are x, cos and sin
+struct Call { Real *input, *output; float *cos, *sin; Index shape[4], strides[3][3]; };  // of the input and the tables
 
 template <bool BACKWARD>
 static void turn_rows(const Call& call, int threads) {
@@ -11,9 +11,10 @@ static void turn_rows(const Call& call, int threads) {
     for (Index k = 0; k < inner; ++k) {
       auto row = [&](int input) {
         const Index* strides = call.strides[input];
-        return call.inputs[input] + outer / middle * strides[0] + outer % middle * strides[1] + k * strides[2];
+        return outer / middle * strides[0] + outer % middle * strides[1] + k * strides[2];
       };
-      float *x = row(0), *cos = row(1), *sin = row(2), *y = call.output + (outer * inner + k) * 2 * half;
+      Real *x = call.input + row(0), *y = call.output + (outer * inner + k) * 2 * half;
+      float *cos = call.cos + row(1), *sin = call.sin + row(2);
       across(0, half, [=](Index at, Index count) {
         const Vec first = load(x + at, count), second = load(x + half + at, count);
         const Vec early = -load(sin + at, count), late = load(sin + half + at, count);

@@ -18,5 +18,5 @@ def native_add_in_units_(total: Tensor, pieces: Sequence[Tensor], dim: int, term
     for piece in (piece.float().contiguous() for piece in pieces if piece.numel()):
         columns = piece.shape[dim:].numel()
         sizes, own = (len(by_rows), columns, by_rows.shape[1]), [(by_rows[:, start:], torch.float64)]
-        run("units", "add_in_units", [piece], sizes, 2.0**exact.GRADIENT_BITS, exact.unit_limit(terms), others=own)
+        run("units", "add_term", [piece], sizes, 2.0**exact.GRADIENT_BITS, exact.unit_limit(terms), others=own)
         start += columns
