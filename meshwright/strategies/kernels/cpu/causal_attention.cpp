@@ -2,6 +2,7 @@
 //
 // Scores are held transposed, a row of BLOCK for each key, so that the softmax needs no work across a vector's lanes.
 // A head's tensors are copied into dense sheets, padded with zeros to multiples of BLOCK both ways.
+#include <cfloat>
 #include <cmath>
 
 #include "reals.h"
@@ -12,6 +13,7 @@ constexpr Index BLOCK = 2 * LANES, ROWS_AHEAD = 8;
 // The heights of tiles, which suit the count of registers. A block is a first tile and some later ones.
 constexpr Index FIRST_ROWS = LANES == 8 ? 6 : 8, LATER_ROWS = LANES == 8 ? 5 : 8, LOW_ROWS = LANES / 2;
 constexpr Index KEYS = 128;  // that are worked on at a time, while they are in cache
+constexpr Index TEAM = 8;    // blocks of queries that take turns at those keys
 
 Index padded(Index size) { return (size + BLOCK - 1) / BLOCK * BLOCK; }
 
@@ -199,108 +201,164 @@ void hide_unseen(Sheet scores, const Reach& reach, Index start, Index seen) {
   }
 }
 
-// Turns scores into the softmax's terms, before their division.
-void exponentiate(float* scores, Index seen, float* tops, float* totals) {
-  Vec top[4], total[2] = {};
-  for (Index i = 0; i < 4; ++i) top[i] = vec(scores + i * LANES);
-  for (Index at = 0; at < seen * BLOCK; at += 4 * LANES)
-    for (Index i = 0; i < 4; ++i) top[i] = larger(vec(scores + at + i * LANES), top[i]);
-  for (Index half = 0; half < 2; ++half) top[half] = larger(top[half], top[half + 2]);
-  for (Index start = 0; start < seen; start += BLOCK) {  // in two levels, so that a long sum keeps its digits
-    Vec part[2] = {};
-    for (Index key = start; key < start + BLOCK; ++key)
-      for (Index half = 0; half < 2; ++half) {
-        Vec& some = vec(scores + key * BLOCK + half * LANES);
-        part[half] += some = exponential(some - top[half]);
-      }
-    for (Index half = 0; half < 2; ++half) total[half] += part[half];
+// A block's softmax over the keys so far: each query's largest score, and its sum of terms relative to that.
+struct Softmax {
+  float tops[BLOCK], totals[BLOCK] = {};
+  Softmax() { std::fill_n(tops, BLOCK, -FLT_MAX); }
+
+  // Turns more scores into terms. `out` has the sums of values by the earlier ones, and follows any new top.
+  void take(float* scores, Index seen, Sheet out) {
+    Vec top[4], part[2] = {};
+    for (Index i = 0; i < 4; ++i) top[i] = vec(tops + i % 2 * LANES);
+    for (Index at = 0; at < seen * BLOCK; at += 4 * LANES)
+      for (Index i = 0; i < 4; ++i) top[i] = larger(vec(scores + at + i * LANES), top[i]);
+    for (Index half = 0; half < 2; ++half) top[half] = larger(top[half], top[half + 2]);
+    for (Index start = 0; start < seen; start += BLOCK) {  // in levels, so that a long sum keeps its digits
+      Vec some[2] = {};
+      for (Index key = start; key < start + BLOCK; ++key)
+        for (Index half = 0; half < 2; ++half) {
+          Vec& score = vec(scores + key * BLOCK + half * LANES);
+          some[half] += score = exponential(score - top[half]);
+        }
+      for (Index half = 0; half < 2; ++half) part[half] += some[half];
+    }
+    float shrinking[BLOCK];
+    for (Index half = 0, at = 0; half < 2; ++half, at += LANES) {
+      vec(shrinking + at) = exponential(vec(tops + at) - top[half]);
+      vec(totals + at) = vec(totals + at) * vec(shrinking + at) + part[half], vec(tops + at) = top[half];
+    }
+    for (Index i = 0; i < BLOCK; ++i)
+      for (Index at = 0; at < out.columns; at += LANES) vec(out.row(i) + at) *= shrinking[i];
   }
-  for (Index half = 0; half < 2; ++half) vec(tops + half * LANES) = top[half], vec(totals + half * LANES) = total[half];
+};
+
+// What both passes know of a block of queries.
+struct Queries {
+  Index first;
+  Reach reach;
+  Sheet q, turned;
+
+  template <int TENSORS>
+  Queries(const Call<TENSORS>& call, Index head, Index own_first, float*& memory)
+      : first(own_first), reach(call, head, first), q(memory, BLOCK, call.shape.width),
+        turned(memory, call.shape.width, BLOCK) {
+    q.read(head_of(call, Q, head).block(first), call.scale);
+    transpose_block(turned, q);
+  }
+
+  void score(Sheet scores, Sheet k, Index start, Index seen, float cap) const {
+    against_block(scores, k.from(start), seen, turned);
+    if (cap) cap_softly(scores, seen, cap);
+    hide_unseen(scores, reach, start, seen);
+  }
+};
+
+struct ForwardBlock : Queries {
+  Sheet out;
+  Softmax softmax;
+  ForwardBlock(const Call<4>& call, Index head, Index first, float*& memory)
+      : Queries(call, head, first, memory), out(memory, BLOCK, call.shape.width) {
+    out.clear();
+  }
+};
+
+struct BackwardBlock : Queries {
+  Sheet d_out, turned_d_out, d_q;
+  float log_sums[BLOCK] = {}, means[BLOCK] = {};  // the latter of a query's weights' gradients, by those weights
+
+  BackwardBlock(const Call<8>& call, Index head, Index first, float*& memory)
+      : Queries(call, head, first, memory), d_out(memory, BLOCK, call.shape.width),
+        turned_d_out(memory, call.shape.width, BLOCK), d_q(memory, BLOCK, call.shape.width) {
+    const Rows outputs = head_of(call, OUT, head).block(first);
+    d_out.read(head_of(call, D_OUT, head).block(first));
+    transpose_block(turned_d_out, d_out);
+    d_q.clear();
+    for (Index i = 0; i < outputs.count; ++i) {
+      Real* out = outputs.row(i);
+      float* gradient = d_out.row(i);
+      log_sums[i] = call.log_sums[head * call.shape.length + first + i];
+      means[i] = row_sum(outputs.width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
+    }
+  }
+};
+
+// Gives `work` each block of a head with each run of keys that it sees, and `finish` the block after its last.
+template <typename Block, int TENSORS, typename Work, typename Finish>
+void by_teams(const Call<TENSORS>& call, Index head, float* spare, Work work, Finish finish) {
+  std::vector<Block> team;
+  for (Index first = 0; first < call.shape.length; team.clear()) {
+    Index start = call.shape.keys, end = 0;
+    for (float* memory = spare; team.size() < TEAM && first < call.shape.length; first += BLOCK) {
+      const Reach& reach = team.emplace_back(call, head, first, memory).reach;
+      start = std::min(start, reach.start), end = std::max(end, reach.start + reach.seen);
+    }
+    for (Index key = start / KEYS * KEYS; key < end; key += KEYS)
+      for (Block& block : team) {
+        const Index from = std::max(key, block.reach.start), to = std::min(key + KEYS, block.reach.start + block.reach.seen);
+        if (from < to) work(block, from, to - from);
+      }
+    for (Block& block : team) finish(block);
+  }
 }
 
 // Enough for the sheets of either pass.
 float* sheet_memory(Shape shape) {
   const Index length = padded(shape.keys), width = padded(shape.width);
-  return scratch(4 * length * width + (length + 2 * KEYS) * BLOCK + 5 * BLOCK * width);
+  return scratch(4 * length * width + 2 * KEYS * BLOCK + 5 * TEAM * BLOCK * width);
 }
 
 }  // namespace
 
 extern "C" void forward(const Call<4>& call, int threads) {
   const Index length = call.shape.length, width = call.shape.width, keys = call.shape.keys;
-#pragma omp parallel for num_threads(threads)
+  Index held = -1;  // the head of keys and values that a thread's sheets have
+#pragma omp parallel for num_threads(threads) firstprivate(held)
   for (Index head = 0; head < call.shape.batch * call.shape.heads; ++head) {
     float* memory = sheet_memory(call.shape);
-    const Sheet k(memory, keys, width), v(memory, keys, width), scores(memory, keys, BLOCK);
-    const Sheet q(memory, BLOCK, width), out(memory, BLOCK, width), turned(memory, width, BLOCK);
-    k.read(head_of(call, K, head / call.shape.group));
-    v.read(head_of(call, V, head / call.shape.group));
-    const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
-    for (Index first = 0; first < length; first += BLOCK) {
-      const Reach reach(call, head, first);
-      const Index seen = reach.seen;
-      float tops[BLOCK], totals[BLOCK];
-      q.read(queries.block(first), call.scale);
-      transpose_block(turned, q);
-      against_block(scores, k.from(reach.start), seen, turned);
-      if (call.cap) cap_softly(scores, seen, call.cap);
-      hide_unseen(scores, reach, reach.start, seen);
-      exponentiate(scores.data, seen, tops, totals);
-      out.clear();
-      for (Index key = 0; key < seen; key += KEYS)
-        mix(out, scores.from(key), v.from(reach.start + key), std::min(KEYS, seen - key));
-      out.write(outputs.block(first), [&](Index i) { return 1 / totals[i]; });
-      for (Index i = 0; i < std::min(BLOCK, length - first); ++i)
-        call.log_sums[head * length + first + i] = tops[i] + std::log(totals[i]);
+    const Sheet k(memory, keys, width), v(memory, keys, width), scores(memory, KEYS, BLOCK);
+    if (held != head / call.shape.group) {
+      held = head / call.shape.group;
+      k.read(head_of(call, K, held));
+      v.read(head_of(call, V, held));
     }
+    auto work = [&](ForwardBlock& block, Index start, Index seen) {
+      block.score(scores, k, start, seen, call.cap);
+      block.softmax.take(scores.data, seen, block.out);
+      mix(block.out, scores, v.from(start), seen);
+    };
+    by_teams<ForwardBlock>(call, head, memory, work, [&](ForwardBlock& block) {
+      const Rows outputs = head_of(call, OUT, head).block(block.first);
+      block.out.write(outputs, [&](Index i) { return 1 / block.softmax.totals[i]; });
+      for (Index i = 0; i < outputs.count; ++i)
+        call.log_sums[head * length + block.first + i] = block.softmax.tops[i] + std::log(block.softmax.totals[i]);
+    });
   }
 }
 
 extern "C" void backward(const Call<8>& call, int threads) {
-  const Index length = call.shape.length, width = call.shape.width, group = call.shape.group;
-  const Index blocks = padded(length) / BLOCK, keys = call.shape.keys;
+  const Index width = call.shape.width, group = call.shape.group, keys = call.shape.keys;
 #pragma omp parallel for num_threads(threads)
   for (Index shared = 0; shared < call.shape.batch * call.shape.heads / group; ++shared) {
     float* memory = sheet_memory(call.shape);
     const Sheet k(memory, keys, width), v(memory, keys, width), d_k(memory, keys, width), d_v(memory, keys, width);
-    const Sheet q(memory, BLOCK, width), d_out(memory, BLOCK, width), d_q(memory, BLOCK, width);
     const Sheet weights(memory, KEYS, BLOCK), d_scores(memory, KEYS, BLOCK);
-    const Sheet turned_q(memory, width, BLOCK), turned_d_out(memory, width, BLOCK);
     k.read(head_of(call, K, shared));
     v.read(head_of(call, V, shared));
     d_k.clear();
     d_v.clear();
-    for (Index block = 0; block < group * blocks; ++block) {
-      const Index head = shared * group + block / blocks, first = block % blocks * BLOCK;
-      const Reach reach(call, head, first);
-      const Rows queries = head_of(call, Q, head), outputs = head_of(call, OUT, head);
-      const Rows of_queries = head_of(call, D_Q, head), of_outputs = head_of(call, D_OUT, head);
-      q.read(queries.block(first), call.scale);
-      d_out.read(of_outputs.block(first));
-      float log_sum[BLOCK] = {}, mean[BLOCK] = {};  // the weighted mean of a query's weights' gradients
-      for (Index i = 0; i < std::min(BLOCK, length - first); ++i) {
-        Real* out = outputs.row(first + i);
-        float* gradient = d_out.row(i);
-        log_sum[i] = call.log_sums[head * length + first + i];
-        mean[i] = row_sum(width, [=](Index at, Index count) { return load(out + at, count) * vec(gradient + at); });
-      }
-      transpose_block(turned_q, q);
-      transpose_block(turned_d_out, d_out);
-      d_q.clear();
-      for (Index start = reach.start, end = start + reach.seen; start < end; start += KEYS) {
-        const Index seen = std::min(KEYS, end - start);
-        against_block(weights, k.from(start), seen, turned_q);
-        if (call.cap) cap_softly(weights, seen, call.cap);
-        hide_unseen(weights, reach, start, seen);
-        against_block(d_scores, v.from(start), seen, turned_d_out);
-        if (call.cap) pull_back<true>(weights, d_scores, seen, log_sum, mean, call.cap);
-        else pull_back<false>(weights, d_scores, seen, log_sum, mean, 0);
-        mix(d_q, d_scores, k.from(start), seen);
-        spread(d_v.from(start), weights, d_out, seen);
-        spread(d_k.from(start), d_scores, q, seen);
-      }
-      d_q.write(of_queries.block(first), [&](Index) { return call.scale; });
-    }
+    auto work = [&](BackwardBlock& block, Index start, Index seen) {
+      block.score(weights, k, start, seen, call.cap);
+      against_block(d_scores, v.from(start), seen, block.turned_d_out);
+      if (call.cap) pull_back<true>(weights, d_scores, seen, block.log_sums, block.means, call.cap);
+      else pull_back<false>(weights, d_scores, seen, block.log_sums, block.means, 0);
+      mix(block.d_q, d_scores, k.from(start), seen);
+      spread(d_v.from(start), weights, block.d_out, seen);
+      spread(d_k.from(start), d_scores, block.q, seen);
+    };
+    for (Index head = shared * group; head < (shared + 1) * group; ++head)
+      by_teams<BackwardBlock>(call, head, memory, work, [&](BackwardBlock& block) {
+        block.d_q.write(head_of(call, D_Q, head).block(block.first), [&](Index) { return call.scale; });
+      });
     d_k.write(head_of(call, D_K, shared), [](Index) { return 1; });
     d_v.write(head_of(call, D_V, shared), [](Index) { return 1; });
   }
