@@ -49,7 +49,10 @@ class OverlapCommunication(PassBase):
             _sink(wait)
         _prefetch_weights([node for node in starts if site(node).role.per_micro_batch and _gathers_weights(node)])
         exchanges = [node for node in starts if node.target is ops.all_to_all and site(node).role is Role.BACKWARD]
-        _put_off_weight_gradients([node for node in exchanges if not _is_handed_on(node)], len(target.layers))
+        along_sequence = [node for node in starts if _exchanges_keys(node)]
+        _prefetch_keys([node for node in along_sequence if node.target is ops.all_gather])
+        returning = {node for node in along_sequence if node.target is ops.reduce_scatter}
+        _put_off_weight_gradients(_widest(exchanges) | returning, len(target.layers))
         scatters = [node for node in starts if _feeds_only_a_sum(node)]
         _put_off_gradient_sums(scatters)
         if target.gpu is not None and target.mesh.pp > 1:
@@ -159,11 +162,33 @@ def _is_handed_on(exchange: fx.Node) -> bool:
     return arguments(exchange)[1].startswith(f"{EXPERTS}[")
 
 
-def _put_off_weight_gradients(exchanges: list[fx.Node], layers: int) -> None:
-    """Backward's all-to-alls get the weight gradients before them to run beside. Narrow rows arrive soon anyway."""
-    widths = {start: shape_of(operands(start)[0])[-1] for start in exchanges}
+def _exchanges_keys(start: fx.Node) -> bool:
+    """Whether it gathers keys or values again under cp, or returns their gradients."""
+    is_over_cp = site(start).role is Role.BACKWARD and arguments(start)[1] == "cp"
+    return is_over_cp and not _gathers_weights(start) and not _feeds_only_a_sum(start)
+
+
+def _prefetch_keys(gathers: list[fx.Node]) -> None:
+    """Those that forward has kept start to travel when their layer's backward begins."""
+    firsts: dict[tuple[int, int], fx.Node] = {}
+    for node in gathers[0].graph.nodes if gathers else ():
+        if site(node).role is Role.BACKWARD and node.target is not ops.all_gather:
+            firsts.setdefault((site(node).chunk, site(node).layer), node)
+    for gather in gathers:
+        first = firsts[site(gather).chunk, site(gather).layer]
+        if site(operands(gather)[0]).role is Role.FORWARD and first < gather:
+            first.prepend(gather)
+
+
+def _widest(exchanges: list[fx.Node]) -> set[fx.Node]:
+    """Narrow rows arrive soon anyway."""
+    widths = {start: shape_of(operands(start)[0])[-1] for start in exchanges if not _is_handed_on(start)}
     widest = max(widths.values(), default=0)
-    wide = {start for start in exchanges if widths[start] == widest}
+    return {start for start in widths if widths[start] == widest}
+
+
+def _put_off_weight_gradients(wide: set[fx.Node], layers: int) -> None:
+    """These collectives of backward get the weight gradients before them to run beside."""
     for start in sorted(wide):
         here, node = site(start), start.prev
         while site(node).role is not Role.FORWARD and wide.isdisjoint(node.all_input_nodes):
