@@ -15,8 +15,9 @@ from meshwright.strategies.kernels.traits import kernel, plain_product, product
 
 _ALIGNMENT = 8  # entries of a row, for torch's grouped product
 _MOST_GROUPS = 1023  # that it takes at once on a GPU
+product_cost = product(lambda _, x, order, ends, weight, summed: 2 * order.numel() * weight[0].numel())
 # Of a weight's gradient. A form that adds itself up has the same last arguments.
-_unsorted_cost = product(lambda *args: 2 * args[-2].numel() * args[-4].shape[-1] * args[-3].shape[-1])
+unsorted_cost = product(lambda *args: 2 * args[-2].numel() * args[-4].shape[-1] * args[-3].shape[-1])
 sorted_cost = product(lambda *args: 2 * args[-3].numel() * args[-2].shape[1])
 
 
@@ -47,21 +48,19 @@ def is_grouped(weight: Tensor) -> bool:
     return weight.dtype == torch.bfloat16 and not any(size % _ALIGNMENT for size in weight.shape[1:])
 
 
-@kernel(product(lambda _, x, order, ends, weight, summed: 2 * order.numel() * weight[0].numel()), fresh=True)
+@kernel(product_cost, fresh=True)
 def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
-    products = sorted_product(_by_expert(x, order), ends, weight)
-    places = undoing(order.flatten()).view(order.shape)
-    return F.embedding_bag(places, products, mode="sum") if summed else F.embedding(places, products)
+    return by_token(sorted_product(by_expert(x, order), ends, weight), order, summed)
 
 
-@kernel(_unsorted_cost)
+@kernel(unsorted_cost)
 def expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
-    return sorted_weight_gradient(_by_expert(gradient, order), _by_expert(x, order), ends)
+    return sorted_weight_gradient(by_expert(gradient, order), by_expert(x, order), ends)
 
 
-@kernel(_unsorted_cost, adds=expert_weight_gradient)
+@kernel(unsorted_cost, adds=expert_weight_gradient)
 def add_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
-    add_sorted_weight_gradient_(total, _by_expert(gradient, order), _by_expert(x, order), ends)
+    add_sorted_weight_gradient_(total, by_expert(gradient, order), by_expert(x, order), ends)
 
 
 @kernel(plain_product)
@@ -118,8 +117,13 @@ def _rolled(rows: Tensor, start: Tensor) -> Tensor:
     return rows.index_select(0, (torch.arange(len(rows), device=rows.device) + start) % len(rows))
 
 
-def _by_expert(x: Tensor, order: Tensor) -> Tensor:
+def by_expert(x: Tensor, order: Tensor) -> Tensor:
     return rows_of_pairs(x, order.flatten(), order.shape[1])
+
+
+def by_token(products: Tensor, order: Tensor, summed: bool) -> Tensor:
+    places = undoing(order.flatten()).view(order.shape)
+    return F.embedding_bag(places, products, mode="sum") if summed else F.embedding(places, products)
 
 
 def groups(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -22,6 +22,8 @@ _NATIVE: dict[Any, Any] = {
     gradients.weight_gradient: product.native_weight_gradient,
 }
 _OF_EXPERTS: dict[Any, Any] = {
+    experts.expert_product: product.native_expert_product,
+    experts.expert_weight_gradient: product.native_expert_weight_gradient,
     experts.sorted_product: product.native_sorted_product,
     experts.sorted_weight_gradient: product.native_sorted_weight_gradient,
 }

@@ -80,6 +80,7 @@ def test_the_product_builds_with_the_instruction_for_bf16(monkeypatch):
         (LLAMA, "native_linear causal_attention native_rotary native_gated"),
         ("model.vocab_size=259", "native_linear joined_attention"),
         (f"{LLAMA} {MIXTURE} parallel.ep=2", "native_sorted_product native_gated"),
+        (f"{LLAMA} {MIXTURE}", "native_expert_product"),
     ],
 )
 def test_a_fast_job_runs_on_them_and_matches(monkeypatch, model, kernels):

@@ -49,7 +49,7 @@ def test_recomputation_needs_layers():
         replace(job, config=config).recompiled(passes={"recompute": {}})
 
 
-@pytest.mark.parametrize("mode", ["engine=deepspeed", "passes.exact.enabled=true"])
+@pytest.mark.parametrize("mode", ["engine=deepspeed", "passes.exact.fused=false"])
 def test_a_pass_in_the_users_experiment_is_no_presets(mode):
     def skipped(*overrides):
         config = load_config([mode, *overrides], config_dir="conf")

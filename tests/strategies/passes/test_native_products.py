@@ -93,5 +93,13 @@ def test_every_linear_layer_and_its_gradients_are_bound():
     assert not {"linear", "matmul", "add_weight_gradient_"} & set(counts)
 
 
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+def test_so_are_a_mixtures_products_without_ep(family):
+    model = f"model=llama_tiny model._target_=transformers.{family}ForCausalLM model.args.num_hidden_layers=1"
+    check = check_pass("native_products", *model.split(), "model.args.num_local_experts=4", *layout(dp=2))
+    counts = op_counts(check.plan, "forward", "backward")
+    assert (counts["native_expert_product"], counts["add_native_expert_weight_gradient_"]) == (4, 2)
+
+
 def test_fp16_stays_with_torch():
     assert check_pass("native_products", "parallel=single", "passes.amp.dtype=fp16").record.changes == {}

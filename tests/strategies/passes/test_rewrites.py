@@ -140,6 +140,17 @@ def test_overlap_puts_weight_gradients_inside_the_all_reduces():
     assert op_counts(check.plan, "optimizer")["all_reduce(pp:0,1)"] == 1
 
 
+def test_overlap_has_keys_and_their_gradients_travel_beside_the_mlps_backward():
+    check = check_pass("overlap_communication", *layout(), "parallel.cp=2")
+    assert (check.verdict.worst("loss"), check.verdict.weight_difference) == (0, 0)
+    for plan, overlapped in ((check.without, False), (check.plan, True)):
+        backward = calls(plan, "backward")
+        for op, work in (("all_gather(cp)", "matmul"), ("reduce_scatter(cp)", "add_weight_gradient_")):
+            of_keys, of_values = matching(backward, op, "h.1.")
+            for start in (of_keys, of_values):
+                assert bool(matching(beside(backward, start), work, "h.1.mlp.up")) == overlapped
+
+
 def test_overlap_fetches_sharded_weights_one_layer_ahead():
     plan = check_pass("overlap_communication", *layout(dp=2), "passes.sharding.stage=3", "model.n_layer=3").plan
     forward = calls(plan, "forward")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshwright.strategies.kernels import exact
 from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
-from meshwright.strategies.kernels.experts import sorted_cost
+from meshwright.strategies.kernels.experts import by_expert, by_token, product_cost, sorted_cost, unsorted_cost
 from meshwright.strategies.kernels.gradients import cost_of_adding
 from meshwright.strategies.kernels.traits import Tensors, Work, kernel, plain_product, traffic
 
@@ -98,6 +98,21 @@ def add_native_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Te
     _multiply("add_sorted_gradient", total, total, gradient.t(), rows, ends)
 
 
+@kernel(product_cost, fresh=True)
+def native_expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
+    return by_token(native_sorted_product(by_expert(x, order), ends, weight), order, summed)
+
+
+@kernel(unsorted_cost)
+def native_expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
+    return native_sorted_weight_gradient(by_expert(gradient, order), by_expert(x, order), ends)
+
+
+@kernel(unsorted_cost, adds=native_expert_weight_gradient, fits=_is_float_sum)
+def add_native_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
+    add_native_sorted_weight_gradient_(total, by_expert(gradient, order), by_expert(x, order), ends)
+
+
 def _real_products(x: Tensor, matrix: Tensor, bias: Tensor | None, real: Real) -> Tensor:
     result = x.new_empty((*x.shape[:-1], matrix.shape[1]))
     start = None if bias is None else bias.float().contiguous()
@@ -131,12 +146,12 @@ def _multiply(
     if not a.shape[1] and start is not result:  # the kernel writes nothing for a sum of no terms
         result.copy_(result.new_zeros(()) if start is None else start)
     a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
-    by_expert, by_type = b if b.dim() == 3 else result, {result.dtype: result}
+    stack, by_type = b if b.dim() == 3 else result, {result.dtype: result}
     floats, units = by_type.pop(torch.float32, None), by_type.pop(torch.float64, None)
     others = [(by_type.get(result.dtype), a.dtype), (floats, torch.float32)]
     others += [(start if units is None else None, torch.float32), (units, torch.float64), (ends, torch.int32)]
     strides = result.stride(-2), result.stride(-2) * (start is result), *a.stride(), *b.stride()[-2:]
-    sizes = *a.shape, b.shape[-1], *strides, len(by_expert), by_expert.stride(0)
+    sizes = *a.shape, b.shape[-1], *strides, len(stack), stack.stride(0)
     run("product", function, (a, b), sizes, 2.0**exact.GRADIENT_BITS, limit, others=others)
 
 
