@@ -14,7 +14,6 @@ import meshwright
 from meshwright import cli
 from meshwright.conf.compose import load_config
 from meshwright.strategies.kernels import exact
-from meshwright.strategies.kernels.compiled_units import compiled_add_in_units_
 from meshwright.strategies.kernels.cpu import product
 from meshwright.strategies.kernels.cpu.units import native_add_in_units_
 from meshwright.strategies.native import regions_of
@@ -123,12 +122,16 @@ def test_an_overflow_or_a_nan_is_kept():
     assert not exact.square_sums([found], exact.square_levels(6), found).isfinite().any()
 
 
-@pytest.mark.parametrize("add", [native_add_in_units_, pytest.param(compiled_add_in_units_, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dim", [0, 1])
-def test_a_fused_sum_has_the_portable_ones_bits(add, dim):
+def add_as_a_gpu_does(total, pieces, dim, terms):
+    total.add_(torch.compile(exact.in_units, dynamic=False)(pieces, dim, terms))
+
+
+@pytest.mark.parametrize("add", [native_add_in_units_, pytest.param(add_as_a_gpu_does, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("dim", "dtype"), [(0, torch.float32), (1, torch.bfloat16)])
+def test_a_fused_sum_has_the_portable_ones_bits(add, dim, dtype):
     ties = torch.arange(-9, 9) * 2.0 ** -(exact.GRADIENT_BITS + 1)
     drawn = torch.randn(998, generator=torch.manual_seed(0)) * torch.logspace(-16, 3, 998)
-    term = torch.cat([ties, drawn, torch.tensor([64, -64, math.nan, math.inf])]).view(20, 51)
+    term = torch.cat([ties, drawn, torch.tensor([64, -64, math.nan, math.inf])]).view(20, 51).to(dtype)
     totals = torch.ones(2, 20, 51, dtype=torch.float64)
     for each, total in zip((exact.add_in_units_, add), totals, strict=True):
         each(total, term.tensor_split([3, 3], dim), dim, 16)
@@ -187,7 +190,9 @@ def test_every_layout_of_a_gpu_job_compiles_the_same_regions():
         job = "model=llama_tiny cluster=h100 passes=fast passes.amp.dtype=bf16 passes.exact.mp=2 data.seq_len=16"
         plan = meshwright.compile_plan(*job.split(), "model.args.num_hidden_layers=2", *words.split())
         found = {each for stage in plan.stages for each in regions_of(stage.variants[0].kernels)}
-        return {each for each in found if not each.kernels.keys() & {"add_pairs", "add_rest"}}  # these only add
+        return {
+            each for each in found if not each.kernels.keys() & {"add_pairs", "add_rest", "in_units"}
+        }  # these have no choices
 
     alone = regions("parallel=single")
     assert {"rms_norm", "gated_backward", "local_softmax"} < {name for each in alone for name in each.kernels}
@@ -195,10 +200,16 @@ def test_every_layout_of_a_gpu_job_compiles_the_same_regions():
     assert regions("parallel.dp=2 passes.sharding.stage=3 passes.recompute.mode=selective") == alone
 
 
+def test_a_gpu_job_is_told_what_its_default_blocks_cost():
+    job = *EXACT, "cluster=h100", "parallel=single", "model.n_layer=1"
+    assert any("passes.exact.mp=1 is several times" in each for each in meshwright.compile_plan(*job).notices)
+    assert not meshwright.compile_plan(*job, "passes.exact.mp=4").notices
+
+
 def test_a_gpu_plan_has_one_attention_for_each_block():
     on_gpus = "cluster=h100", "passes.amp.dtype=bf16", "parallel.mp=2"
     plan = meshwright.compile_plan(*EXACT, *on_gpus, "passes=fast", "model.n_layer=2", "model.dropout=0")
-    assert not plan.skipped_passes and plan.variant(0).programs["backward", 0].ops["compiled_add_in_units_"]
+    assert not plan.skipped_passes and "add_in_units_" not in plan.variant(0).programs["backward", 0].ops
     (note,) = next(record.notes for record in plan.history if record.name == "exact")
     assert "the 4 blocks" in note
     forward = plan.variant(0).programs["forward", 0].ops

@@ -70,7 +70,8 @@ def in_units(pieces: Sequence[Tensor], dim: int, terms: int) -> Tensor:
     It becomes infinite if the terms could add up to more than float64 holds.
     """
     room = 2.0**128 / unit_limit(terms)  # float32 ends at 2**128
-    return (joined(pieces, dim).float() * 2.0**GRADIENT_BITS).round_().mul_(room).mul_(1 / room)
+    units = (joined(pieces, dim).float() * 2.0**GRADIENT_BITS).round_().mul_(room).mul_(1 / room)
+    return units.to(pieces[0].dtype)  # they have no more digits than the pieces had
 
 
 def unit_limit(terms: int) -> float:

@@ -54,6 +54,11 @@ class Exact(PassBase):
         target.remakes_in_backward &= context.config.has_pass(SequenceParallel.name)
         finest = f"passes.exact.mp={target.mesh.mp}" + f" and passes.exact.cp={self.cp}" * (self.cp > 1)
         context.note(f"Each sample runs by itself, in the {target.mesh.mp * self.cp} blocks of {finest}.")
+        if self.mp is None and context.device == "cuda" and (run := target.mesh.mp // context.mesh.mp) > 2:
+            target.notices += (
+                f"Each GPU runs {run} blocks in turn, so that parallel.mp={target.mesh.mp} would give the same bits. "
+                f"If the run will never need that, passes.exact.mp={context.mesh.mp} is several times as fast.",
+            )
 
 
 def summation_of(passes: Iterable[PassBase]) -> Summation:

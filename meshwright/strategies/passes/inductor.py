@@ -14,7 +14,6 @@ from meshwright.strategies.ir.graph import Builder, Role, arguments, named, oper
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels import (
     activation,
-    compiled_units,
     decoding,
     divergence,
     dropout,
@@ -52,14 +51,14 @@ _FUSIBLE_ON_GPUS = {
     *(loss.summed_squares, loss.target_weights, loss.row_factors, loss.narrow_operands, loss.gradient_from_logits),
     *(loss.summed_hits, loss.weighted_sum, loss.counted_log_probabilities),
     *(divergence.local_divergence, divergence.divergences, divergence.row_operands, divergence.divergence_gradient),
-    *(exact.add_pairs, exact.add_rest),
+    *(exact.add_pairs, exact.add_rest, exact.in_units),
 }
 # Each begins a region, and is worth one alone. Inductor would work out again, for every element, whatever the region
 # had made for each row: in the loss, that is an exponential in float64.
 _READ_ROW_FACTORS = {loss.gradient_from_logits, divergence.divergence_gradient}
 _WORTH_IT_ALONE = {
     *(*_COMPOUND, *_READ_ROW_FACTORS, activation.gelu_backward, loss.local_softmax, divergence.local_divergence),
-    *(exact.add_pairs, exact.add_rest),
+    *(exact.add_pairs, exact.add_rest, exact.in_units),
 }
 # By device: what may join a region, and the fewest ops that repay the cost of calling one.
 WORTH_FUSING = {"cpu": (_FUSIBLE, 3), "cuda": (_FUSIBLE | _FUSIBLE_ON_GPUS, 2)}
@@ -84,8 +83,6 @@ class Inductor(NativePass):
         builder = Builder(target.graph)
         if target.gpu is not None:
             _keep_logits_for_their_gradient(builder)
-            for node in [node for node in target.graph.nodes if node.target is exact.in_units]:
-                node.target = compiled_units.in_units
         fuse = _fuse_runs if context.summation.fuses_neighbours else _fuse_each_alone
         regions = [call.target for call in fuse(builder, target)]
         context.note(f"Stage {target.at.pp}: {len(regions)} regions, {len(set(regions))} of them distinct.")

@@ -23,11 +23,11 @@ from meshwright.trainer.transport.threads import AbortedError, Rendezvous, Threa
 def run_threads(work: Assignment, stop: threading.Event) -> Generator[Event, None, None]:
     """The ranks' settings of torch are the whole process's, until the run ends."""
     ranks = work.plan.mesh.size
-    with numerics(work.run), using_threads(threads_per_rank(ranks)):
+    with numerics(work.run), using_threads(threads_per_rank(ranks)), work.plan.summation.on_rank():
         plans = filter(None, (work.plan, work.plan.frozen))
         for plan, rank in itertools.product(plans, range(ranks)):  # here, as tracing is not thread-safe
             for region in regions_of(plan.variant(rank).kernels):
-                region.load(_device(work, rank), threads_per_rank(ranks))
+                region.load(_device(work, rank), torch.get_num_threads())
         keep_freed_memory()
         yield from _run_ranks(work, stop)
 
