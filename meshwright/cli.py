@@ -258,7 +258,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    gc.set_threshold(100_000)  # importing torch and compiling make many objects that last
+    gc.set_threshold(2_000_000)  # importing torch makes a million objects, which all last
     status = run(sys.argv[1:])
     if status and "LOCAL_RANK" in os.environ:  # this process is a rank, and an orderly exit would wait for its peers
         sys.stdout.flush()

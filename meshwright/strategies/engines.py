@@ -18,12 +18,14 @@ class Abilities:
 
     name: str
     label: str = ""  # follows the layout in the name of a compared run
+    caveat: str = ""  # follows what is said of the compiler's programs, if it does not run them
     only: Mapping[str, tuple[Any, str]] = field(default_factory=dict)  # by key: the one value that it runs, and why
     highest_stage_in_pipeline: int = 3  # of sharding
     packs_documents: bool = True
     halves_layers: bool = True  # between pipeline stages
     adds_to_loss: bool = True  # it trains more than the cross entropy
     plans_sequence_parallel: bool = True
+    splits_originals: bool = True  # the float32 weights under amp, from sharding stage 1 on
     uses_autograd: bool = False
     shares_memory: bool = True  # between CPU ranks
     takes_pass: Callable[[Any], bool] = lambda _: True
@@ -56,6 +58,7 @@ ENGINES = {
     "deepspeed": Abilities(
         "deepspeed",
         label=" on DeepSpeed",
+        caveat=", as engine=torch would have it",
         only={
             "launcher": ("processes", ", as it needs a process for each rank"),
             "parallel.schedule": ("1f1b", ", as its only schedule is 1f1b"),
@@ -72,6 +75,7 @@ ENGINES = {
         halves_layers=False,
         adds_to_loss=False,
         plans_sequence_parallel=False,
+        splits_originals=False,
         uses_autograd=True,
         shares_memory=False,
         takes_pass=lambda each: each.applies_on_deepspeed(),

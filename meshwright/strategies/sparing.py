@@ -19,7 +19,7 @@ def allow_sparing(model: ModelGraph, config: Config, passes: PassManager) -> Non
 
     A user's pass may do anything with any token.
     """
-    is_on_records = config.device == "cpu" and config.engine == "torch" and config.data.packing == "documents"
+    is_on_records = config.device == "cpu" and config.data.packing == "documents"
     nodes = list(model.graph.nodes)
     is_allowed = passes.summation.skips_padding and all(each.is_built_in() for each in passes.passes.values())
     model.ignores_padding = is_on_records and is_allowed and not any(map(_sees_every_token, nodes))

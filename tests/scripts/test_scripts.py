@@ -42,6 +42,10 @@ SMALLEST = {
         "model.args.num_hidden_layers=1 model.args.hidden_size=36 model.args.vocab_size=256 train.steps=2",
         r"counted rows: .* times as fast",
     ),
+    "exact_costs": Smallest(
+        "measured planned --workload smallest --pairs 1 launcher=threads train.steps=2 --layers 1",
+        rf"enabled=true: {RATIO} of the speed.*mp=2: \d+\.\d\d s a step",
+    ),
     "exact_runs": Smallest(
         f"train.steps=1 launcher=threads {TINY_GPT2} --models gpt2_tiny --layouts 2", r"pp=2 +\w+ +IDENTICAL"
     ),

@@ -177,11 +177,12 @@ def test_a_run_from_before_the_fused_kernels_goes_on_without_them(again):
 
 
 @pytest.mark.slow
-def test_a_run_keeps_its_fused_kernels_when_it_resumes_and_is_replayed():
+@pytest.mark.parametrize(("first", "later"), [("fast", None), ("fast", "default"), ("default", "fast")])
+def test_a_run_keeps_its_kernels_under_any_preset_and_is_replayed(first, later):
     shared = (*SMALL_RUN, *EXACT[1:], "optim.schedule=constant", "checkpoint.resume=auto", "run.dir=run")
-    meshwright.train(*shared, EXACT[0], "passes=fast", "train.steps=1")
-    meshwright.train(*shared, *layout(pp=2))
-    assert "native_products" in json.loads(Path("run/plan.json").read_text())["passes"]
+    meshwright.train(*shared, EXACT[0], f"passes={first}", "train.steps=1")
+    meshwright.train(*shared, *layout(pp=2), *((EXACT[0], f"passes={later}") if later else ()))
+    assert ("native_products" in json.loads(Path("run/plan.json").read_text())["passes"]) == (first == "fast")
     assert meshwright.replay("run", *layout(mp=2)).first_difference is None
 
 

@@ -10,14 +10,13 @@ from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, Role, Site, TensorSpec, arguments, prune
 from meshwright.strategies.ir.mesh import AXES, EXPERTS, WORLD, Mesh, Partial, Placements, splits_batch, stage_group
-from meshwright.strategies.ir.model_graph import CROSS_ENTROPY, ModelGraph
+from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.ir.stage_graph import Bucket, Parameter, StageGraph
 from meshwright.strategies.kernels import exact, experts
 from meshwright.strategies.kernels import loss as loss_kernels
 from meshwright.strategies.kernels.shards import keep_on_first
 from meshwright.strategies.torch_private import aten
 
-LOSS_SUM = f"sum:{CROSS_ENTROPY.name}"
 EXPERT_METRICS = ("expert_load/{}", "idle_experts/{}")
 LOSS_SCALE_HISTORY = "loss_scale_history"
 

@@ -9,7 +9,7 @@ import enum
 import functools
 import operator
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -127,9 +127,15 @@ _RESHARDS: dict[tuple[type, type], str] = {
 
 
 def count_ops(nodes: Iterable[fx.Node]) -> Counter[str]:
-    return Counter(
-        describe(node) for node in nodes if node.op == "call_function" and node.target is not operator.getitem
-    )
+    calls: dict[Any, list[fx.Node]] = defaultdict(list)
+    for node in (node for node in nodes if node.op == "call_function"):
+        calls[node.target].append(node)
+    calls.pop(operator.getitem, None)
+    counts = Counter[str]()
+    for target, alike in calls.items():
+        has_group = target in ops.COLLECTIVES or target is ops.reshard
+        counts.update(map(describe, alike) if has_group else {op_name(target): len(alike)})
+    return counts
 
 
 def prune(graph: fx.Graph) -> None:
@@ -271,8 +277,10 @@ class Builder:
 
     def copy(self, node: fx.Node, substitute: Callable[[fx.Node], fx.Node], **changes: Any) -> fx.Node:
         """The same call on other inputs, at a changed site."""
-        twin = self.graph.node_copy(node, substitute)
-        twin.meta["site"] = _changed(site(node), **changes)
+        args, kwargs = substituted(node, substitute)
+        twin = self.graph.create_node(node.op, node.target, name=node.name)
+        set_arguments(twin, args, kwargs)
+        twin.meta.update(node.meta, site=_changed(site(node), **changes))
         return twin
 
     def collective(self, op: Callable[..., Any], x: fx.Node, group: str, *args: Any) -> fx.Node:

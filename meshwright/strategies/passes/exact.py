@@ -61,6 +61,12 @@ class Exact(PassBase):
             )
 
 
+def is_fusion(name: str) -> bool:
+    """Whether `passes.exact.fused=false` leaves this pass out."""
+    found = PassBase.registry.get(name)
+    return found is not None and found.has_own_bits and found.type is PassType.FUSION
+
+
 def summation_of(passes: Iterable[PassBase]) -> Summation:
     return next((ExactSummation(x.mp, x.cp, x.fused) for x in passes if isinstance(x, Exact)), Summation())
 
@@ -91,12 +97,13 @@ class ExactSummation(Summation):
             )
         if not ENGINES[config.engine].takes_pass(Exact):
             raise ConfigError(f"engine={config.engine} cannot run passes.exact. Use engine=torch, which can.")
-        own = config.passes.get(Exact.name, {}) | {"fused": self.fused}  # a stored run without the key had none
+        is_fused = self.fused and any(is_fusion(name) for name in config.passes if config.has_pass(name))
+        own = config.passes.get(Exact.name, {}) | {"fused": is_fused}  # which a resumed run then keeps
         config = config.replace(passes=config.passes | {Exact.name: own})
         return config.replace(parallel={"micro_batch_size": 1}, run={"deterministic": True}, compare={"locate": False})
 
     def takes_pass(self, each: PassBase) -> bool:
-        return each.keeps_bits and (self.fused or not (each.has_own_bits and each.type is PassType.FUSION))
+        return each.keeps_bits and (self.fused or not is_fusion(each.name))
 
     def set_mesh(self, model: ModelGraph, config: Config) -> None:
         mesh, length = Mesh.of(config.parallel), config.data.seq_len or 1

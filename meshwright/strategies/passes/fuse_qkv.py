@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from torch import fx
 
+from meshwright.strategies.engines import ENGINES
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Builder, ancestors, arguments, placements, prune, site
 from meshwright.strategies.ir.mesh import Partial
@@ -13,7 +14,7 @@ from meshwright.strategies.ir.model_graph import ModelGraph, Source
 from meshwright.strategies.passes.adapters import fuse_adapters
 from meshwright.strategies.passes.base import PassBase, PassContext, PassType
 
-FUSES_ADAPTERS = {("cuda", "torch")}  # by device and engine
+FUSES_ADAPTERS = {"cuda"}  # the devices
 
 
 class FuseQKV(PassBase):
@@ -50,6 +51,6 @@ class FuseQKV(PassBase):
             for index, node in enumerate(group):
                 with builder.before(first, module=site(node).module):
                     node.replace_all_uses_with(builder.call(operator.getitem, joined, index, placed=placements(node)))
-        if (context.device, context.config.engine) in FUSES_ADAPTERS:
+        if context.device in FUSES_ADAPTERS and not ENGINES[context.config.engine].uses_autograd:
             prune(target.graph)
             fuse_adapters(target)

@@ -23,6 +23,7 @@ from meshwright.conf.spelling import preset_passes
 from meshwright.conf.trees import dotted, leaves, overlaid, place_of, value_at
 from meshwright.strategies.engines import ENGINES
 from meshwright.strategies.ir.mesh import Mesh
+from meshwright.strategies.passes.exact import is_fusion
 from meshwright.trainer.checkpoints.agreement import takes_other_files
 from meshwright.trainer.checkpoints.manifest import MANIFEST, Checkpoint
 from meshwright.trainer.checkpoints.store import holds_checkpoint
@@ -206,7 +207,10 @@ def _with_fusion_of(stored: Values, config: Config) -> Config:
     if then is None or not then.get("enabled", True):
         return config
     then.setdefault("fused", False)
-    return config if now is None else config.replace(passes=config.passes | {"exact": {"fused": then["fused"]} | now})
+    if now is None:
+        return config
+    fusions = {name: options for name, options in stored.items() if then["fused"] and is_fusion(name)}
+    return config.replace(passes=fusions | config.passes | {"exact": {"fused": then["fused"]} | now})
 
 
 def _enabled_by(named: Mapping[str, Any], stored: Values) -> Values:

@@ -5,6 +5,7 @@ import errno
 import torch
 
 from meshwright.strategies.engines import ENGINES
+from meshwright.strategies.passes.offload import Offload
 from meshwright.strategies.plan import Plan
 
 # Libraries that allocate for themselves, and torch on a CPU, raise a plain RuntimeError.
@@ -56,6 +57,7 @@ def what_to_try(plan: Plan) -> str:
     layout = {
         f"parallel.{axis}": mesh[axis] for axis in ("dp", "mp", "pp", "cp", "ep") if axis == "dp" or mesh[axis] > 1
     }
+    may_offload = ENGINES[plan.engine].takes_pass(Offload) and not options.keys() & {"offload", "cuda_graph"}
 
     if size > 1:
         saving["parallel.micro_batch_size"] = max(each for each in range(1, size) if size % each == 0)
@@ -71,7 +73,7 @@ def what_to_try(plan: Plan) -> str:
         saving["passes.amp.enabled"] = "true"
     elif plan.device == "cuda" and mesh.dp % 2 == 0:
         saving |= layout | {"parallel.dp": mesh.dp // 2, "parallel.mp": 2 * mesh.mp}
-    elif plan.device == "cuda" and plan.engine == "torch" and not options.keys() & {"offload", "cuda_graph"}:
+    elif plan.device == "cuda" and may_offload:
         saving |= layout | {"passes.offload.enabled": "true"}
     else:
         more = "more GPUs" if plan.device == "cuda" else "fewer ranks on this machine"

@@ -147,6 +147,7 @@ def compiling() -> Iterator[None]:
     """Graphs are millions of objects that stay alive, so looking for garbage often would take a third of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 10, 10)
+    gc.freeze()  # what the imports have made
     try:
         yield
     except (ConfigError, RunError, OSError):
@@ -154,4 +155,5 @@ def compiling() -> Iterator[None]:
     except Exception as error:  # capture and the pass manager have put the user's own faults into words
         raise CompilerError.of("making the plan", error) from error
     finally:
+        gc.unfreeze()
         gc.set_threshold(*thresholds)

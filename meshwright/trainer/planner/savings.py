@@ -11,6 +11,7 @@ from torch import nn
 from meshwright.conf.schema import Config
 from meshwright.formats import formats_in
 from meshwright.strategies.cost.choice import Choice
+from meshwright.strategies.engines import ENGINES
 from meshwright.strategies.plan import Plan
 from meshwright.trainer.job.job import compile_job
 from meshwright.trainer.optim.registry import optimizer_for
@@ -99,7 +100,7 @@ class Savings:
             return 1 / (given.dp * given.cp) if stage >= from_stage else 1
 
         moments = 0 if offload.offload_optimizer else 4 * len(optimizer_for(config.optim).state)
-        weights = 4 * share(1) + 2 * share(3) if mixed and config.engine == "torch" else 4 * share(3)
+        weights = 4 * share(1) + 2 * share(3) if mixed and ENGINES[config.engine].splits_originals else 4 * share(3)
         trained = (0 if offload.offload_param else weights) + 4 * share(2) + moments * share(1)
         total = self._trained * trained + (self._frozen * (2 if mixed else 4) + self._coded_bytes) * share(3)
         per_rank = total / (given.mp * given.pp * given.ep)

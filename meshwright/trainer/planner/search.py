@@ -157,7 +157,7 @@ def _confirm_best(search: Search, waiting: list[Estimate]) -> tuple[list[Estimat
     """The best few and the winner's plan; or, with no plan, the smallest of those that did not fit."""
     confirmed: list[Estimate] = []
     misses: list[Estimate] = []
-    winner, bias = None, 1.0  # how much longer the winner's step is than its estimate
+    winner, bias = None, 1.0  # the winner's step, as a multiple of its estimate
     # A large model's runner-up is compiled only if it seems quicker.
     worth_confirming = 1.15 if search.confirmable > 1 else 0.98
     while waiting and len(confirmed) < max(2, search.confirmable) and len(misses) < _MOST_MISSES + search.confirmable:
@@ -179,7 +179,7 @@ def _confirm_best(search: Search, waiting: list[Estimate]) -> tuple[list[Estimat
             continue
         confirmed = sorted([*confirmed, found], key=_plainest_first)
         if confirmed[0] is found:
-            winner, bias = plan, max(1, found.seconds / guess.seconds)
+            winner, bias = plan, found.seconds / guess.seconds
     if winner is None:
         return sorted(misses, key=lambda each: each.bytes), None
     others = _varied([each for each in waiting if search.fits(each)], confirmed, max(0, _SHOWN - len(confirmed)))

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from meshwright.strategies.engines import ENGINES
 from meshwright.strategies.ir.mesh import EXPERTS, Coordinate
 from meshwright.strategies.plan import Plan
 from meshwright.strategies.schedule.order import Exchange
@@ -97,7 +98,7 @@ def _placements(plan: Plan) -> Table:
 
 
 def _collectives(plan: Plan) -> Table:
-    title = "Communication of one rank in a step" + ", as engine=torch would have it" * (plan.deepspeed is not None)
+    title = f"Communication of one rank in a step{ENGINES[plan.engine].caveat}"
     result = table(title, "stage", "task", "call", "group", "calls", "data", numeric=2)
     for index, stage in enumerate(plan.stages[:_MOST_STAGES]):
         calls: Counter[tuple[str, str, str]] = Counter()

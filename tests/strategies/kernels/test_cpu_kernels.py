@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import op_counts
 
+from meshwright.strategies.kernels.attention import explicit_attention
 from meshwright.strategies.kernels.cpu.bias_gelu import bias_gelu, bias_gelu_backward
 from meshwright.strategies.kernels.cpu.causal_attention import (
     causal_attention,
@@ -15,7 +16,7 @@ from meshwright.strategies.kernels.loss import with_tail
 from meshwright.testing import assert_matches_reference, check_pass, small_job
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 7, 5), (2, 2, 16, 16), (1, 3, 50, 24), (1, 2, 300, 64)])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 7, 5), (2, 2, 16, 16), (1, 3, 50, 24), (1, 2, 600, 64)])
 @pytest.mark.parametrize(("spread", "scale"), [(1, 0.2), (4, 0.7)])
 def test_attention_is_as_close_to_float64_as_torch_is(instructions, shape, spread, scale):
     torch.manual_seed(0)
@@ -30,6 +31,21 @@ def test_attention_is_as_close_to_float64_as_torch_is(instructions, shape, sprea
     ours = [saved[0], *causal_attention_backward(seed, qkv, saved, scale)]
     for got, rounded, exact in zip(ours, by_torch(torch.float32), by_torch(torch.float64), strict=True):
         assert (got - exact).norm() <= 2 * (rounded - exact).norm() + 2e-7 * seed.norm()
+
+
+@pytest.mark.parametrize(("window", "softcap", "queries"), [(150, 2.0, slice(None)), (None, None, slice(1, None, 2))])
+def test_long_attention_keeps_to_windows_and_documents(instructions, window, softcap, queries):
+    torch.manual_seed(0)
+    positions = torch.arange(700)
+    firsts = torch.tensor([0, 333, 340]).repeat_interleave(torch.tensor([333, 7, 360]))
+    spans = torch.stack([firsts, positions], -1)[None, queries]
+    (q, seed), (k, v) = torch.randn(2, 1, 2, spans.shape[1], 64), torch.randn(2, 1, 1, 700, 64)
+    saved = causal_attention([q, k, v], 0.3, window, spans, softcap)
+    ours = [saved[0], *causal_attention_backward(seed, [q, k, v], saved, 0.3, window, spans, softcap)]
+    inputs = [x.double().requires_grad_() for x in (q, k, v)]
+    out = explicit_attention(inputs, None, True, 0.3, window=window, softcap=softcap, spans=spans)
+    for got, exact in zip(ours, [out, *torch.autograd.grad(out, inputs, seed.double())], strict=True):
+        assert (got - exact).norm() <= 2e-6 * exact.norm()
 
 
 @pytest.mark.parametrize(("batch", "heads", "length", "width"), [(1, 1, 1, 1), (2, 3, 21, 5), (2, 2, 32, 16)])

@@ -20,7 +20,7 @@ LLAMA = ("model=llama_tiny", "model.args.num_hidden_layers=2", "model.lora.rank=
     ],
 )
 def test_joined_adapters_match_the_plain_model(overrides, fused, monkeypatch):
-    monkeypatch.setattr(fuse_qkv, "FUSES_ADAPTERS", {("cpu", "torch")})
+    monkeypatch.setattr(fuse_qkv, "FUSES_ADAPTERS", {"cpu"})
     job = small_job(*LLAMA, "data.val_fraction=0.002", *overrides.split())
     (record,) = (each for each in job.plan.history if each.name == "fuse_qkv")
     assert record.changes["add_adapters"] == (0, fused)

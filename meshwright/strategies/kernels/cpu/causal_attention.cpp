@@ -13,7 +13,8 @@ constexpr Index BLOCK = 2 * LANES, ROWS_AHEAD = 8;
 // The heights of tiles, which suit the count of registers. A block is a first tile and some later ones.
 constexpr Index FIRST_ROWS = LANES == 8 ? 6 : 8, LATER_ROWS = LANES == 8 ? 5 : 8, LOW_ROWS = LANES / 2;
 constexpr Index KEYS = 128;  // that are worked on at a time, while they are in cache
-constexpr Index TEAM = 8;    // blocks of queries that take turns at those keys
+constexpr Index TEAM = 8;    // blocks of queries that take turns at those keys, if a head has more than FEW_FLOATS
+constexpr Index FEW_FLOATS = 32 * 1024;
 
 Index padded(Index size) { return (size + BLOCK - 1) / BLOCK * BLOCK; }
 
@@ -285,10 +286,11 @@ struct BackwardBlock : Queries {
 // Gives `work` each block of a head with each run of keys that it sees, and `finish` the block after its last.
 template <typename Block, int TENSORS, typename Work, typename Finish>
 void by_teams(const Call<TENSORS>& call, Index head, float* spare, Work work, Finish finish) {
+  const size_t most = call.shape.keys * call.shape.width > FEW_FLOATS ? TEAM : 1;
   std::vector<Block> team;
   for (Index first = 0; first < call.shape.length; team.clear()) {
     Index start = call.shape.keys, end = 0;
-    for (float* memory = spare; team.size() < TEAM && first < call.shape.length; first += BLOCK) {
+    for (float* memory = spare; team.size() < most && first < call.shape.length; first += BLOCK) {
       const Reach& reach = team.emplace_back(call, head, first, memory).reach;
       start = std::min(start, reach.start), end = std::max(end, reach.start + reach.seen);
     }
