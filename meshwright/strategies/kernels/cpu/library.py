@@ -44,7 +44,7 @@ def run(
 
 
 def product_types() -> Sequence[torch.dtype]:
-    """Those in which products and attention do well to leave torch, which uses AMX's matrix units for bfloat16."""
+    """Those in which our products and attention replace torch's. Its own use AMX's matrix units for bfloat16."""
     return TYPES[:1] if torch_private.cpu_has_matrix_units() else TYPES
 
 
@@ -88,7 +88,7 @@ def _library(name: str, is_narrow: bool) -> ctypes.CDLL:
     flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi", *_INSTRUCTIONS.get(capability, [])]
     if is_narrow:
         flags += ["-DBF16", "-fno-strict-aliasing"]
-    if is_narrow and capability == "AVX512" and torch_private.cpu_has_bf16_products():
+    if is_narrow and "-mavx512f" in flags and torch_private.cpu_has_bf16_products():
         flags.append("-mavx512bf16")
 
     def build(path: Path) -> None:

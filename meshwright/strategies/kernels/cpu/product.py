@@ -17,6 +17,7 @@ from meshwright.strategies.kernels.gradients import cost_of_adding
 from meshwright.strategies.kernels.traits import Tensors, Work, kernel, plain_product, traffic
 
 Real = Sequence[slice] | None  # in order, and at least one
+_RESULT_TYPES = torch.bfloat16, torch.float32, torch.float64
 
 
 @kernel(plain_product, fresh=True)
@@ -146,10 +147,10 @@ def _multiply(
     if not a.shape[1] and start is not result:  # the kernel writes nothing for a sum of no terms
         result.copy_(result.new_zeros(()) if start is None else start)
     a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
-    stack, by_type = b if b.dim() == 3 else result, {result.dtype: result}
-    floats, units = by_type.pop(torch.float32, None), by_type.pop(torch.float64, None)
-    others = [(by_type.get(result.dtype), a.dtype), (floats, torch.float32)]
-    others += [(start if units is None else None, torch.float32), (units, torch.float64), (ends, torch.int32)]
+    stack = b if b.dim() == 3 else result
+    narrow, floats, units = (result if result.dtype == dtype else None for dtype in _RESULT_TYPES)
+    others = [(narrow, a.dtype), (floats, torch.float32), (start if units is None else None, torch.float32)]
+    others += [(units, torch.float64), (ends, torch.int32)]
     strides = result.stride(-2), result.stride(-2) * (start is result), *a.stride(), *b.stride()[-2:]
     sizes = *a.shape, b.shape[-1], *strides, len(stack), stack.stride(0)
     run("product", function, (a, b), sizes, 2.0**exact.GRADIENT_BITS, limit, others=others)
