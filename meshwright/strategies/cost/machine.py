@@ -95,6 +95,8 @@ class Machine:
         if work.kind == "copy":
             return work.bytes / _PCIE[self.capability >= 9]
         rate = self.rates[rate_name(work)]
+        if work.at_peak:
+            rate = Rate(rate.call, 1 / self.peak_flops[work.itemsize], self.rates["stream"].byte)
         seconds = rate.seconds(work) + rate.call * (self._kernels(work) - 1)
         if work.rows and self.capability:
             seconds += rate.flop * work.flops * work.experts * _TILE_ROWS / 2 / work.rows

@@ -7,6 +7,8 @@ import torch
 
 from meshwright.strategies.ir.graph import op_name
 from meshwright.strategies.kernels import attention, exact_experts, experts, piecewise_attention, relay, routing
+from meshwright.strategies.kernels.cpu import causal_attention
+from meshwright.strategies.kernels.cpu import product as native_product
 from meshwright.strategies.kernels.traits import (
     COSTS,
     Rule,
@@ -21,6 +23,7 @@ from meshwright.strategies.torch_private import OpOverload
 
 _PIECEWISE = (piecewise_attention.piecewise_attention, piecewise_attention.piecewise_attention_backward)
 _FOR_HOPPER = (attention.cudnn_attention, attention.cudnn_attention_backward, *_PIECEWISE)
+_AT_PEAK = (causal_attention.__name__, native_product.__name__)
 # Once the counts have come, the host makes about this many small calls and kernels of them.
 _PLANNING_TRAVEL = (Work("wait"), *[Work("call")] * 40, *[Work("stream")] * 8)
 _PLANNING_RELAY = (Work("wait"), *[Work("call")] * 30, *[Work("stream")] * 3)
@@ -69,10 +72,11 @@ def ruled_work(target: Any, args: Sequence[Any], result: Any, seen: Sequence[Wor
         return list(_PLANNING_RELAY)
     if (rule := rule_of(target)) is None:
         return None
-    work = rule(args, result)._replace(for_hopper=target in _FOR_HOPPER)
+    module = getattr(target, "__module__", None)
+    work = rule(args, result)._replace(for_hopper=target in _FOR_HOPPER, at_peak=module in _AT_PEAK)
     if target in _PIECEWISE:  # the calls for its blocks, and those that join them, move the bytes
         return [*seen, work._replace(bytes=0)]
-    if getattr(target, "__module__", None) != experts.__name__:
+    if module != experts.__name__:
         return [work]
     ends = next(x for x in tensors_in(args) if x.dtype == torch.int32)
     order = next((x for x in tensors_in(args) if x.dtype == torch.int64), None)  # if the rows come unsorted

@@ -26,6 +26,7 @@ class Work(NamedTuple):
     experts: int = 0  # that a grouped product serves
     rows: int = 0  # of all those experts
     for_hopper: bool = False  # attention that uses the instructions of compute capability 9
+    at_peak: bool = False  # a CPU's native arithmetic, whose rate is the processor's and not that of torch's BLAS
 
 
 Rule = Callable[[Sequence[Any], Any], Work]  # from a call's arguments and its result, as meta tensors

@@ -25,10 +25,11 @@ from meshwright.strategies.ir.mesh import WORLD
 from meshwright.strategies.ir.stage_graph import Gpu
 from meshwright.trainer.job.job import Job, compile_job, draft
 from meshwright.trainer.launch.host import core_count, threads_per_rank, using_threads
+from meshwright.trainer.planner.cpu_peak import core_peak
 from meshwright.trainer.planner.probes import KernelTimer, fit_rates, time_messages
 from meshwright.trainer.transport.protocol import Transport
 
-_VERSION = 2  # of the probes and of what their rates mean
+_VERSION = 3  # of the probes and of what their rates mean
 _ROUNDS, _ROUGH_ROUNDS = 11, 2
 _CORRECTION = (0.75, 1.5)  # anything beyond is a disturbance
 _SPIN_S = 0.15
@@ -39,6 +40,7 @@ _settled: set[Path] = set()  # not measured again by this process, so that one s
 class Measurement(BaseModel):
     rates: dict[str, Rate]
     links: dict[str, LinkRate] = dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "send"), _ASSUMED_WIRE)
+    core_peaks: dict[int, float] = {}  # a CPU's, by the operands' item size
     correction: float = 1.0  # a real step's time over what the rates alone predict
     # "rough": in a moment in this process, with assumed links. "busy": while other work took the cores.
     basis: Literal["measured", "busy", "rough"] = "measured"
@@ -58,15 +60,16 @@ def local_machine(config: Config, ranks: int, may_launch: bool) -> tuple[Machine
         return None
     crowding = max(1, ranks / (core_count() if on_cpu else gpus if config.launcher == "threads" else ranks))
     slower = crowding * (threads_per_rank(measured) / threads_per_rank(ranks) if on_cpu else 1)
+    cores = threads_per_rank(ranks) / crowding
     crowding, slower = crowding * found.correction, slower * found.correction
     rates = {
         name: Rate(rate.call * crowding, *(each * slower for each in rate[1:])) for name, rate in found.rates.items()
     }
     links = {name: LinkRate(*(each * crowding for each in wire)) for name, wire in found.links.items()}
-    peak = found.correction / max(rates["product"].flop, 1e-18)
-    peaks = {4: peak, 2: peak if on_cpu else 1 / max(rates["product16"].flop, 1e-18)}
     if on_cpu:
+        peaks = {size: peak * cores for size, peak in found.core_peaks.items()}
         return Machine(rates, links, peaks, overlaps=False), found.basis
+    peaks = {4: 1 / max(rates["product"].flop, 1e-18), 2: 1 / max(rates["product16"].flop, 1e-18)}
     rates["call"] = Rate()  # it is the host's time, and not the GPU's
     return Machine(rates, links, peaks, host=GPU_HOST, capability=Gpu.capability_here() or 0), found.basis
 
@@ -92,6 +95,8 @@ def _measurement(config: Config, ranks: int, may_launch: bool) -> Measurement | 
         found = _in_this_process(threads_per_rank(ranks))
     else:
         return None
+    if config.device == "cpu":
+        found.core_peaks = {size: core_peak(size) for size in (2, 4)}
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(found.model_dump_json(), encoding="utf-8")

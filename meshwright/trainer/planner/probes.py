@@ -52,7 +52,7 @@ def _samples(kind: str, device: torch.device) -> Iterator[Sample]:
         yield Sample(_update, ([x.clone() for _ in range(4)], make() + 1))
     shapes = [(16, 64, 64), (128, 128, 128), (128, 128, 512), (512, 384, 384), (48, 512, 8192), (256, 768, 1536)]
     for dtype in (torch.float32, torch.float16 if gpu and gpu.capability < 8 else torch.bfloat16):
-        slow = dtype.itemsize == 2 and kind == "cpu"  # many processors emulate 16 bits
+        slow = dtype.itemsize == 2 and kind == "cpu" and not torch_private.cpu_has_bf16_products()  # it is emulated
         for rows, inner, outer in (np.array(shapes[:2] if slow else shapes) * scale).tolist():
             x, y, weight = (make(*shape, dtype=dtype) for shape in ((rows, inner), (rows, outer), (outer, inner)))
             yield Sample(aten.linear.default, (x, weight, None))

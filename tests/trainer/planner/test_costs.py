@@ -1,6 +1,7 @@
 """Predictions against what programs really allocate, and against known arithmetic and published times."""
 
 import weakref
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from planner_figures import PUBLISHED, published_overrides
 from support import layout
 
 from meshwright.conf.compose import load_config
+from meshwright.strategies import torch_private
 from meshwright.strategies.cost.calls import Strided, cost_of_call
 from meshwright.strategies.cost.machine import LinkRate, Machine, Rate
 from meshwright.strategies.cost.prediction import PlanCosts
@@ -15,6 +17,7 @@ from meshwright.strategies.kernels.traits import tensors_in
 from meshwright.strategies.torch_private import TorchDispatchMode
 from meshwright.testing import small_job
 from meshwright.trainer.engines import starting
+from meshwright.trainer.planner import cpu_peak
 from meshwright.trainer.planner.forecast import Forecast
 from meshwright.trainer.planner.prepare import prepare
 from meshwright.trainer.planner.probes import _fit
@@ -126,6 +129,26 @@ def test_native_regions_keep_the_arithmetic_and_save_traffic():
     machine = Machine(only_bytes, dict.fromkeys(("all_reduce", "all_gather"), LinkRate(0, 0)), {})
     assert fused.fullest(0).flops == plain.fullest(0).flops
     assert fused.time(machine).seconds < plain.time(machine).seconds
+
+
+@pytest.mark.parametrize(("amp", "peak"), [({}, 1e9), ({"amp": {"dtype": "bf16"}}, 2e9)], ids=["fp32", "bf16"])
+def test_native_products_run_at_the_processors_peak_whatever_torchs_rate(amp, peak, monkeypatch):
+    monkeypatch.setattr(torch_private, "cpu_has_matrix_units", lambda: False)
+    job = small_job("model.n_layer=1")
+    plain, native = (PlanCosts.of(job.recompiled(passes=amp | more).plan) for more in ({}, {"native_products": {}}))
+    rates = defaultdict(Rate, product=Rate(flop=4 / peak), product16=Rate(flop=4 / peak))
+    machine = Machine(rates, {}, {4: 1e9, 2: 2e9})
+    assert native.time(machine).seconds == pytest.approx(plain.time(machine).seconds / 4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_cores_peak_is_that_of_its_fastest_product_in_the_runs_type(monkeypatch):
+    def seconds(square):
+        return 2 * square.size(0) ** 3 * square.dtype.itemsize / (8e11 if square.is_mkldnn else 4e11)
+
+    monkeypatch.setattr(cpu_peak, "_product_seconds", seconds)
+    narrow = 4e11 if torch_private.cpu_has_bf16_products() else 2e11
+    assert [cpu_peak.core_peak(size) for size in (4, 2)] == pytest.approx([2e11, narrow])
 
 
 def test_rates_are_fitted_and_never_negative():
