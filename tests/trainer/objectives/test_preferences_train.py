@@ -1,9 +1,11 @@
 """DPO and SimPO: against the plain models, across layouts, and through a resume."""
 
 import math
+import random
 
 import pytest
 import torch
+from chatting import write_records
 from support import assert_identical_runs, layout
 
 import meshwright
@@ -53,6 +55,21 @@ def test_exact_dpo_starts_at_ln_2_in_bf16_and_has_the_same_bits_on_three_layouts
     assert others == [alone, alone]
     assert (alone[0]["loss"], alone[0]["margin"]) == (pytest.approx(math.log(2), abs=1e-15), 0)
     assert alone[1]["margin"] != 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answers", [("chosen", "rejected"), ("completion",)], ids=["pairs", "completions"])
+def test_exact_validation_does_not_depend_on_how_a_layout_batches_weighted_records(job, answers):
+    draw = random.Random(1)
+    texts = ({key: "".join(draw.choices("abcdef", k=5)) for key in ("prompt", *answers)} for _ in range(60))
+    data = write_records([text | {"weight": 10 ** draw.uniform(-9, 0)} for text in texts], "weighted.jsonl")
+    words = (*job, data, "data.val_fraction=0.8", "data.packing=none", "passes.exact.enabled=true", "passes.exact.mp=1")
+    alone, *others = (
+        {name: x for name, x in run_plan(prepared(*words, f"parallel.dp={dp}")).rows[-1].items() if "val_" in name}
+        for dp in (1, 3, 5)
+    )
+    assert "val_loss" in alone
+    assert others == [alone, alone]
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Runs a rank's steps: whole ones, and those that a script puts together call by call."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from meshwright.trainer.engines.torch.captured import CapturedStep, Inputs
 from meshwright.trainer.engines.torch.counts import Counts, exact_counts, for_each_micro_batch, rounded_counts
 from meshwright.trainer.engines.torch.digest import MODULUS
 from meshwright.trainer.engines.torch.loaded import LoadedPlan, Values
-from meshwright.trainer.engines.torch.records import JudgedBatch, Shares
+from meshwright.trainer.engines.torch.records import JudgedBatch, Shares, Term, total_weight, weighted_mean
 from meshwright.trainer.engines.torch.replay import BESIDE, NUMBER, ON_SCORED, PerMicro, Replay, joined_programs
 from meshwright.trainer.engines.torch.reseating import reseated
 from meshwright.trainer.engines.torch.state import RankState
@@ -109,7 +109,8 @@ class Executor:
         for part in (part for batch in batches for part in batch.cut(self._samples_at_once)):
             per_step = per_step or self._prepared(step, self._step_inputs(step, part.counts(), training=False))
             self._replay_part(self.stage.evaluation_order, per_step, part)
-            weight += part.target_weight
+            for sample in part.cut(1):  # the layout decides which share a part, and must not round the sum
+                weight += sample.target_weight
         if not weight:
             return None
         sums = self._taken_sums([summand.name for summand in self.plan.objective if summand in VALIDATED])
@@ -177,18 +178,18 @@ class Executor:
         weigh = None if judged.needs_two_passes else judged.weigh_micro_batch
         inputs = self._step_inputs(step, counts, training=True) | self._share_of(batch)
         results, fetched = self._train(step, self._on_device(inputs), exact_counts(batch, inputs), weigh)
-        return results | {name: total / (weight or 1) for name, (total, weight) in judged.sums().items()}, fetched
+        return results | {name: weighted_mean(terms) for name, terms in judged.terms().items()}, fetched
 
     def _evaluate_records(self, step: int, batches: Iterable[Batch]) -> Means | None:
-        totals, weights = Counter[str](), Counter[str]()
+        """The layout decides which records share a batch, so their terms are added only at the end, and sorted."""
+        terms = defaultdict[str, list[Term]](list)
         for batch in (reseated(batch, self.plan) for batch in batches if batch.records):
             judged = self._judged(batch)
             judged.judge_all(self._scored(step, batch, call=None))
-            for name, (total, weight) in judged.sums().items():
-                totals.update({name: total})
-                weights.update({name: weight})
-        means = {name: total / weights[name] for name, total in totals.items() if weights[name]}
-        return Means(means, weights["loss"]) if means else None
+            for name, own in judged.terms().items():
+                terms[name] += own
+        means = {name: weighted_mean(sorted(own)) for name, own in terms.items() if total_weight(own)}
+        return Means(means, total_weight(terms["loss"])) if means else None
 
     def _judged(self, batch: Batch) -> JudgedBatch:
         assert self._judge is not None

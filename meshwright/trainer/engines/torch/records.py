@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,21 @@ from meshwright.trainer.data.batch import Batch, Seat
 from meshwright.trainer.objectives.functions import Judge, Question, Scores
 from meshwright.trainer.transport.objects import from_every_rank
 from meshwright.trainer.transport.protocol import Transport
+
+
+class Term(NamedTuple):
+    """A record's part in a metric's mean."""
+
+    weighted: float
+    weight: float
+
+
+def total_weight(terms: Sequence[Term]) -> float:
+    return math.fsum(term.weight for term in terms)
+
+
+def weighted_mean(terms: Sequence[Term]) -> float:
+    return sum(term.weighted for term in terms) / (total_weight(terms) or 1)
 
 
 class Shares:
@@ -70,15 +86,15 @@ class JudgedBatch:
         if self._transport.rank == 0:
             self._fill(None, range(len(self._batch.records)), scored, 0)
 
-    def sums(self) -> dict[str, tuple[float, float]]:
-        """For each metric: its weighted sum over the records that gave it, and their weight. No layout changes it."""
-        terms = defaultdict[str, list[tuple[float, float]]](list)
+    def terms(self) -> dict[str, list[Term]]:
+        """For each metric, those of the records that gave it, in an order that no layout changes."""
+        terms = defaultdict[str, list[Term]](list)
         shares = from_every_rank(list(self._metrics.items()), self._transport, self._plan.mesh.size, self._device)
         for number, metrics in sorted(pair for share in shares for pair in share):
             weight = self._batch.records[number].weight
             for name, x in metrics.items():
-                terms[name].append((weight * x, weight))
-        return {name: (sum(x for x, _ in own), math.fsum(weight for _, weight in own)) for name, own in terms.items()}
+                terms[name].append(Term(weight * x, weight))
+        return terms
 
     def _fill(self, weights: Tensor | None, numbers: Sequence[int], scored: Tensor, first_sample: int) -> None:
         """`weights` and `scored` begin at that sample of the batch."""
