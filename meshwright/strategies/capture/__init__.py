@@ -1,12 +1,14 @@
 """Captures a model and its loss as one forward graph with eager mode's meaning, and with no weight allocated."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import fx, nn
 
 from meshwright.conf.errors import ConfigError, suggest
-from meshwright.strategies.capture.eval_path import EvalPath, check_draws_nothing
+from meshwright.strategies.capture.eval_path import EvalPath, check_draws_nothing, differ_only_by_dropout
 from meshwright.strategies.capture.faults import refusal
 from meshwright.strategies.capture.own_loss import check_own_loss
 from meshwright.strategies.capture.recorder import LAYER
@@ -18,7 +20,7 @@ from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import has_active_dropout
 from meshwright.strategies.ir.graph import arguments, op_name, prune, site, value
 from meshwright.strategies.ir.model_graph import ModelGraph
-from meshwright.strategies.place.following import MixedError
+from meshwright.strategies.place.following import Along, MixedError
 
 GRADIENT_PREFIX = "grad:"
 _ONE_MICRO_BATCH = (
@@ -53,6 +55,7 @@ def capture(
         traced = _with_eval_path(traced, model, replace(setting, training=False), parts, eval_without_dropout)
     elif validates and not eval_without_dropout:
         check_draws_nothing(traced)
+    traced.unfold()
     _number_layers(graph, layers)
     tokens = next(node for node in graph.find_nodes(op="placeholder") if "batch" in node.meta)
     targets = traced.recorder.node_of(traced.recorder.add_input("batch", "targets", value(tokens)))
@@ -96,10 +99,13 @@ def _with_eval_path(
     evaluating = trace(model, batch, seq_len, setting)
     if not without_dropout:
         check_draws_nothing(evaluating)
-    both = EvalPath(traced, evaluating)
+    traced = replace(traced, needs_targets=traced.needs_targets or evaluating.needs_targets)
+    if differ_only_by_dropout(traced, evaluating):
+        return traced
+    both = EvalPath(traced.unfold(), evaluating.unfold())
     if both.differs and parts is not None:
         _locate_samples(evaluating, model, batch, seq_len, setting, parts)
-    return replace(traced, logits=both.logits, needs_targets=traced.needs_targets or evaluating.needs_targets)
+    return replace(traced, logits=both.logits)
 
 
 def _locate_samples(
@@ -107,19 +113,28 @@ def _locate_samples(
 ) -> None:
     """Notes on each dropout which dim holds the samples, and refuses a model in which they affect each other."""
     graph = traced.recorder.writer.graph
-    other_batch = unique_batch_size(graph)
-    other = trace(model, other_batch, seq_len, setting).logits
-    try:
-        sites = follow_samples(other, other_batch)
-    except MixedError as mixed:
-        cause = f"{op_name(mixed.node.target)} mixes the samples of a batch, {_ONE_MICRO_BATCH}"
-        raise refusal(mixed.node, cause) from None
-    if node := first_with_other_numbers(other, traced.logits):
+    other = trace(model, unique_batch_size(graph), seq_len, setting)
+    if any(map(has_active_dropout, graph.nodes)):
+        traced.unfold()
+        other.unfold()
+    sites = _dropout_sites(other)
+    if node := first_with_other_numbers(other.logits, traced.logits):
         raise refusal(node, f"it computes with the size of the batch, {_ONE_MICRO_BATCH}")
     for node in graph.nodes:
         if has_active_dropout(node) and arguments(node)[-1] in sites:
             held = sites[arguments(node)[-1]]
             node.meta["samples"] = held and (held.dim, held.run * batch, parts)
+
+
+def _dropout_sites(traced: Trace) -> dict[int, Along | None]:
+    batch = len(value(traced.logits))
+    with contextlib.suppress(MixedError):
+        return follow_samples(traced.logits, batch)
+    try:
+        return follow_samples(traced.unfold().logits, batch)
+    except MixedError as mixed:
+        cause = f"{op_name(mixed.node.target)} mixes the samples of a batch, {_ONE_MICRO_BATCH}"
+        raise refusal(mixed.node, cause) from None
 
 
 def _number_layers(graph: fx.Graph, layers: Sequence[str]) -> None:
@@ -128,10 +143,11 @@ def _number_layers(graph: fx.Graph, layers: Sequence[str]) -> None:
     paths = [LAYER.match(site(node).module) for node in calls]
     end_of_layers = max((position for position, path in enumerate(paths) if path), default=-1)
     numbers, layer = {path: index for index, path in enumerate(layers)}, -1
+    numbered = functools.cache(replace)
     for position, (node, path) in enumerate(zip(calls, paths, strict=True)):
         if path or position > end_of_layers:
             layer = max(layer, numbers[path[0]] if path else len(layers))
-        node.meta["site"] = replace(site(node), layer=layer)
+        node.meta["site"] = numbered(site(node), layer=layer)
 
 
 def _add_fetches(traced: Trace, names: Sequence[str], known: list[str]) -> None:

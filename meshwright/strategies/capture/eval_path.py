@@ -33,8 +33,26 @@ def check_draws_nothing(evaluating: Trace) -> None:
             )
 
 
+def differ_only_by_dropout(training: Trace, evaluating: Trace) -> bool:
+    """It changes neither trace, so they may be folded."""
+    ours, theirs = _calls(training.logits), _calls(evaluating.logits)
+    if not ours or list(map(_key, ours)) != list(map(_key, theirs)):
+        return False
+    paired = dict(zip(ours, theirs, strict=True))
+    constants = training.recorder.writer.constants.values, evaluating.recorder.writer.constants.values
+
+    def is_same(x: fx.Node, other: fx.Node) -> bool:
+        if x.op != "placeholder":
+            return paired[x] is other
+        name = x.meta.get("constant")
+        return _input_key(x) == _input_key(other) and (not name or _are_equal(constants[0][name], constants[1][name]))
+
+    both = (pair for node in ours for pair in zip(operands(node), operands(paired[node]), strict=True))
+    return all(is_same(_plain(x), _plain(other)) for x, other in both)
+
+
 class EvalPath:
-    """Changes the graph of `training`, unless the two traces differ only by dropout."""
+    """Changes the graph of `training`. Both traces must be unfolded."""
 
     def __init__(self, training: Trace, evaluating: Trace) -> None:
         self._training, self._evaluating, self._writer = training, evaluating, training.recorder.writer

@@ -52,7 +52,7 @@ def _with_its_loss(model: nn.Module, length: int, setting: TraceSetting, name: s
     try:
         return trace_with_targets(model, 2, length, setting, name)
     except NoLogitsError:  # given targets, it returns its loss alone
-        return trace_with_targets(model, 2, length, setting, name, trace(model, 2, length, setting).logits)
+        return trace_with_targets(model, 2, length, setting, name, trace(model, 2, length, setting).unfold().logits)
 
 
 def _is_shipped(model: nn.Module) -> bool:
@@ -72,6 +72,8 @@ def _targets_name(model: nn.Module) -> str | None:
 
 
 def _refuse_extra_losses(traced: Trace) -> None:
+    if traced.losses:
+        traced.unfold()
     for loss in traced.losses:
         if not any(_is_cross_entropy(traced, loss, attempt) for attempt in range(_TRIES)):
             raise ConfigError(

@@ -1,11 +1,14 @@
-"""Runs each distinct layer's Python once in a trace. A layer that repeats an earlier one gets copies of its nodes."""
+"""Runs each distinct layer's Python once in a trace. A layer that repeats an earlier one is a single node,
+until the trace is unfolded and it gets copies of that one's nodes.
+"""
 
 import functools
+import itertools
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
@@ -13,7 +16,13 @@ from meshwright.strategies import torch_private
 from meshwright.strategies.capture.guards import Description, OpaqueError, Own, is_of_library, watching
 from meshwright.strategies.capture.recorder import LAYER, Recorder
 from meshwright.strategies.ir import ops
+from meshwright.strategies.ir.definitions import has_active_dropout
 from meshwright.strategies.ir.graph import site
+
+
+def repeated_layer(x: Tensor, given: Tensor, made: Tensor, path: str) -> Tensor:
+    """Stands for the layer at `path`, which does to `x`, with weights of its own, what made `made` of `given`."""
+    return made
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,18 @@ class _Original:
     result: fx.Node
     maker: Any
     length: int | None  # of the tuple that it gives, in which all but the result is None
+    dropouts: int
+
+
+class _Repeat(NamedTuple):
+    original: _Original
+    path: str
+    inputs: list[fx.Node]
+    first_dropout_site: int
+
+    def own(self, module: str) -> str:
+        """The path of its counterpart to one of the original's modules."""
+        return self.path + module.removeprefix(self.original.path)
 
 
 class Repeats:
@@ -35,6 +56,10 @@ class Repeats:
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         self._paths = {module: path for path, module in model.named_modules() if uses[module] == 1}
         self._originals: dict[Hashable, _Original | None] = {}
+        self._folded: dict[fx.Node, _Repeat] = {}
+        self._unfolded: dict[fx.Node, fx.Node] = {}
+
+    def take_over(self) -> None:
         for module, path in self._paths.items():
             if LAYER.fullmatch(path) and is_of_library(type(module).__module__) and "forward" not in vars(module):
                 module.forward = functools.update_wrapper(Own(self._forward, module, module.forward), module.forward)
@@ -43,7 +68,7 @@ class Repeats:
         described = self._describe(layer, (args, kwargs))
         if described is not None and (original := self._originals.get(described.key)):
             self._recorder.tracked(args[0]).owner.maybe_saved = True
-            return self._copy(original, self._paths[layer], described.inputs)
+            return self._stand_in(original, self._paths[layer], described.inputs)
         if described is None or sys.gettrace() is not None:  # a debugger is to see every layer
             return forward(*args, **kwargs)
         writer = self._recorder.writer
@@ -90,22 +115,52 @@ class Repeats:
         if tracked.view is not None or tracked.node not in nodes or not known.issuperset(outputs.values()):
             return None
         length = len(result) if type(result) is tuple else None
-        return _Original(self._paths[layer], described.inputs, nodes, outputs, tracked.node, tracked.maker, length)
+        dropouts = sum(map(has_active_dropout, nodes))
+        return _Original(
+            self._paths[layer], described.inputs, nodes, outputs, tracked.node, tracked.maker, length, dropouts
+        )
 
-    def _copy(self, original: _Original, path: str, inputs: list[fx.Node]) -> Any:
-        recorder, copies = self._recorder, dict(zip(original.inputs, inputs, strict=True))
+    def _stand_in(self, original: _Original, path: str, inputs: list[fx.Node]) -> Any:
+        recorder, writer = self._recorder, self._recorder.writer
+        with recorder.writing():
+            node = writer.call(repeated_layer, inputs[0], original.inputs[0], original.result, path)
+        if original.result not in writer.trained:
+            writer.trained.discard(node)
+        repeat = self._folded[node] = _Repeat(original, path, inputs, writer.take_dropout_sites(original.dropouts))
+        for own_name in map(repeat.own, original.outputs):
+            self._outputs.pop(own_name, None)
+            self._outputs[own_name] = node
+        result = recorder.tensor_for(node)
+        recorder.tracked(result).maker = original.maker
+        return result if original.length is None else (result, *[None] * (original.length - 1))
+
+    def unfold(self, outputs: dict[str, fx.Node]) -> Mapping[fx.Node, fx.Node]:
+        """Gives the value that has taken each repeated layer's place, and fills in the `outputs` of its modules.
+
+        The model cannot run on after this.
+        """
+        for stand_in, repeat in self._folded.items():
+            copy_of = self._copy(stand_in, repeat)
+            for name, node in repeat.original.outputs.items():
+                if outputs.get(own_name := repeat.own(name)) is stand_in:
+                    outputs[own_name] = copy_of(self._now(node))
+            self._unfolded[stand_in] = copy_of(repeat.original.result)
+            stand_in.replace_all_uses_with(self._unfolded[stand_in])
+            stand_in.graph.erase_node(stand_in)
+        self._folded.clear()
+        return self._unfolded
+
+    def _now(self, node: fx.Node) -> fx.Node:
+        return self._unfolded.get(node, node)
+
+    def _copy(self, stand_in: fx.Node, repeat: _Repeat) -> Callable[[fx.Node], fx.Node]:
+        writer, dropout_sites = self._recorder.writer, itertools.count(repeat.first_dropout_site)
+        copies = dict(zip(map(self._now, repeat.original.inputs), map(self._now, repeat.inputs), strict=True))
 
         def copy_of(node: fx.Node) -> fx.Node:
             return copies.get(node, node)
 
-        with recorder.writing():
-            for node in original.nodes:
-                module = path + site(node).module.removeprefix(original.path)
-                copies[node] = recorder.writer.repeat(node, copy_of, module)
-        for name, node in original.outputs.items():
-            own_name = path + name.removeprefix(original.path)
-            self._outputs.pop(own_name, None)
-            self._outputs[own_name] = copy_of(node)
-        result = recorder.tensor_for(copies[original.result])
-        recorder.tracked(result).maker = original.maker
-        return result if original.length is None else (result, *[None] * (original.length - 1))
+        with writer.graph.inserting_before(stand_in):
+            for node in repeat.original.nodes:
+                copies[node] = writer.repeat(node, copy_of, repeat.own(site(node).module), dropout_sites)
+        return copy_of

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from meshwright.strategies.capture.repeats import repeated_layer
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import has_active_dropout
 from meshwright.strategies.ir.gradients import is_linear_in
@@ -52,7 +53,10 @@ def unique_batch_size(graph: fx.Graph) -> int:
 
 
 def follow_samples(logits: fx.Node, batch: int) -> dict[int, Along | None]:
-    """For each dropout site, where its tensor holds the samples. Raises MixedError at the first op that mixes them."""
+    """For each dropout site, where its tensor holds the samples. Raises MixedError at the first op that mixes them.
+
+    A folded layer gives no sites, and is taken to mix samples that lie otherwise than in the layer that it repeats.
+    """
     found = _SampleFollower(logits, 0, batch).found
     if found.get(logits) not in (Along(0, 1), None):
         raise MixedError(logits)
@@ -81,6 +85,11 @@ class _SampleFollower(Follower):
             return None
         if op is ops.custom_backward:
             return inputs[0][1]
+        if op is repeated_layer:
+            own, given, made = (found for _, found in inputs)
+            if own != given:
+                raise MixedError(node)
+            return made
         if op is operator.getitem:
             return self._part(node, *inputs[0])
         if not kinds:

@@ -12,7 +12,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import numpy as np
@@ -50,7 +50,7 @@ class TraceSetting:
     training: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trace:
     """The graph has no output yet, and may have dead nodes. `outputs` has each module's, in the order of their ends."""
 
@@ -59,9 +59,19 @@ class Trace:
     outputs: dict[str, fx.Node]
     losses: list[fx.Node]  # what else it gives that looks like a loss, and has a gradient
     needs_targets: bool  # without them, the model does not give every position's logits
+    repeats: Repeats
+
+    def unfold(self) -> Self:
+        """Gives the layers that repeat another their own nodes."""
+        results = self.repeats.unfold(self.outputs)
+        self.logits = results.get(self.logits, self.logits)
+        self.outputs = {name: results.get(node, node) for name, node in self.outputs.items()}
+        self.losses = [results.get(node, node) for node in self.losses]
+        return self
 
 
 def trace(model: nn.Module, batch: int, seq_len: int, setting: TraceSetting) -> Trace:
+    """Repeated layers are still folded."""
     _check_parameters(model)
     if targets := inspect.signature(model.forward).parameters.get("targets"):
         with contextlib.suppress(NoLogitsError):
@@ -91,7 +101,9 @@ def trace_with_targets(
         for path, module in twin.named_modules():
             module.register_forward_pre_hook(Own(_enter, recorder, path), prepend=True)
             module.register_forward_hook(Own(_leave, recorder, outputs, path))
-        Repeats(recorder, twin, outputs)
+        repeats = Repeats(recorder, twin, outputs)
+        if logits_like is None:  # which is looked for among unfolded nodes
+            repeats.take_over()
 
         def run() -> list[fx.Node]:
             with (
@@ -111,22 +123,28 @@ def trace_with_targets(
         returned = run()
         if _generators() != drawn:
             raise refusal(None, "it draws from Python's or NumPy's generator, which a graph would do only once")
-        logits, kept = _logits(returned, (batch, seq_len)), dict(outputs)
-        if any("unread" in node.meta for node in ancestors([logits])):
-            raise refusal(logits, "its logits depend on its targets. Use those for its loss alone")
-        for node in sorted(node for node in ancestors([logits]) if "drawn_by" in node.meta):
-            cause = "draws random numbers, which would differ by layout. Only dropout may"
-            raise refusal(node, f"{node.meta['drawn_by']} {cause}")
+        logits = _logits(returned, (batch, seq_len))
+        _check_sources(logits)
+        by_token = [node for node in returned if value(node).shape == (batch, seq_len)]
+        losses = dict.fromkeys((*filter(_is_number, returned), *by_token, *named_losses))
+        trained = [node for node in losses if node in recorder.writer.trained]
+        traced = Trace(recorder, logits, dict(outputs), trained, bool(name), repeats)
         if changed := [key for key, item in _state(twin).items() if not _is_same(item, state.get(key))]:
             _make_much_later(twin, changed, state)
-            if difference := first_difference(logits, _logits(run(), (batch, seq_len))):
-                raise refusal(
-                    difference,
-                    f"it changes {'.'.join(filter(None, changed[0]))} as it runs. Keep forward free of state",
-                )
-    by_token = [node for node in returned if value(node).shape == (batch, seq_len)]
-    losses = dict.fromkeys((*filter(_is_number, returned), *by_token, *named_losses))
-    return Trace(recorder, logits, kept, [node for node in losses if node in recorder.writer.trained], bool(name))
+            later = dataclasses.replace(traced, logits=_logits(run(), (batch, seq_len)))
+            if difference := first_difference(traced.unfold().logits, later.unfold().logits):
+                attribute = ".".join(filter(None, changed[0]))
+                raise refusal(difference, f"it changes {attribute} as it runs. Keep forward free of state")
+    return traced
+
+
+def _check_sources(logits: fx.Node) -> None:
+    sources = ancestors([logits])
+    if any("unread" in node.meta for node in sources):
+        raise refusal(logits, "its logits depend on its targets. Use those for its loss alone")
+    for node in sorted(node for node in sources if "drawn_by" in node.meta):
+        cause = "draws random numbers, which would differ by layout. Only dropout may"
+        raise refusal(node, f"{node.meta['drawn_by']} {cause}")
 
 
 def _check_parameters(model: nn.Module) -> None:

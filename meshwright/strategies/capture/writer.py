@@ -1,7 +1,6 @@
 """Writes each ATen call into the graph, with one spelling for each meaning and nothing that depends on strides."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from meshwright.strategies.capture.constants import Constants
 from meshwright.strategies.capture.faults import NotCapturedError
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import has_active_dropout
-from meshwright.strategies.ir.graph import META, Builder, Site, freeze, infer, op_name, substituted, thaw, value
+from meshwright.strategies.ir.graph import META, Builder, Site, freeze, infer, op_name, thaw, value
 from meshwright.strategies.ir.model_graph import carries_gradient
 from meshwright.strategies.torch_private import OpOverload, aten, named_arguments
 
@@ -42,7 +41,7 @@ class GraphWriter(Builder):
         self.meta: dict[str, Any] = {}
         self.trained: set[fx.Node] = set()  # the values that carry a gradient
         self.constants = Constants()
-        self._dropout_sites = itertools.count()
+        self._dropout_sites = 0
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().call(target, *args, **kwargs)
@@ -51,15 +50,20 @@ class GraphWriter(Builder):
             self.trained.add(node)
         return node
 
-    def repeat(self, node: fx.Node, substitute: Callable[[fx.Node], fx.Node], module: str) -> fx.Node:
-        """The same call in another module, on inputs of the same kind. A dropout gets a site of its own."""
-        args, kwargs = substituted(node, substitute)
-        if has_active_dropout(node):
-            args = (*args[:-1], next(self._dropout_sites))
+    def take_dropout_sites(self, count: int = 1) -> int:
+        """The first of so many that no dropout has yet."""
+        self._dropout_sites += count
+        return self._dropout_sites - count
+
+    def repeat(
+        self, node: fx.Node, substitute: Callable[[fx.Node], fx.Node], module: str, dropout_sites: Iterator[int]
+    ) -> fx.Node:
+        """The same call in another module, on inputs of the same kind."""
         if module != self.site.module:
             self.site = Site(module=module)
-        twin = super().call(node.target, *args, val=value(node), **kwargs)
-        twin.meta.update(node.meta, site=self.site)
+        twin = self.twin(node, substitute, self.site)
+        if has_active_dropout(node):
+            twin.update_arg(len(twin.args) - 1, next(dropout_sites))
         if node in self.trained:
             self.trained.add(twin)
         return twin
@@ -119,7 +123,7 @@ class GraphWriter(Builder):
             return self.call(aten.mul.Tensor, x, 0)
         if not _checked(rate):
             return x
-        dropped = self.call(ops.dropout, self.reshape(x, value(x).shape or [1]), rate, next(self._dropout_sites))
+        dropped = self.call(ops.dropout, self.reshape(x, value(x).shape or [1]), rate, self.take_dropout_sites())
         return self.reshape(dropped, value(x).shape)
 
     def attention(
@@ -130,7 +134,7 @@ class GraphWriter(Builder):
         if mask is not None and lengths[0] == lengths[1] and (reach := self.constants.reach_of(mask, lengths[0])):
             mask, causal, more["window"] = None, True, reach if reach < lengths[0] else None
         more = {key: item for key, item in more.items() if item is not None}
-        site = next(self._dropout_sites) if _checked(rate) else 0
+        site = self.take_dropout_sites() if _checked(rate) else 0
         return self.call(ops.attention, *qkv, mask, causal, scale, rate, site, **more)
 
 

@@ -225,6 +225,16 @@ def reinfer(graph: fx.Graph) -> None:
             node.meta["val"] = infer(node.target, node.args, node.kwargs)
 
 
+@functools.lru_cache(maxsize=1024)
+def _as_name(text: str) -> str:
+    return _NOT_IN_NAMES.sub("_", text).strip("_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _name_of_op(target: Any) -> str:
+    return _as_name(op_name(target))
+
+
 class Builder:
     """Adds nodes to a graph, each with its value and site."""
 
@@ -256,14 +266,24 @@ class Builder:
         self, target: Any, /, *args: Any, placed: Placements | None = None, val: Any = _INFER, **kwargs: Any
     ) -> fx.Node:
         """Adds a call. In a placed graph, give the result's placements as `placed`."""
-        label = args[0] if target is ops.read else f"{self.site.module}_{op_name(target)}"
-        node = self.graph.create_node("call_function", target, name=_NOT_IN_NAMES.sub("_", label).strip("_"))
-        set_arguments(node, args, kwargs)  # `create_node` would search them for symbolic sizes, which is slow
-        role = max((site(source).role for source in node.all_input_nodes), default=Role.SETUP)
+        node = self._add(target, args, kwargs, self.site.module)
+        role = max([site(source).role for source in node.all_input_nodes], default=Role.SETUP)
         node.meta["site"] = self.site if role <= self.site.role else _changed(self.site, role=role)
         node.meta["val"] = infer(target, args, kwargs) if val is _INFER else val
         if placed is not None:
             node.meta["placements"] = placed
+        return node
+
+    def twin(self, node: fx.Node, substitute: Callable[[fx.Node], fx.Node], at: Site) -> fx.Node:
+        """What `call` would make of the same op in another layer, on inputs like the node's."""
+        twin = self._add(node.target, *substituted(node, substitute), at.module)
+        twin.meta.update(node.meta, site=at)
+        return twin
+
+    def _add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], module: str) -> fx.Node:
+        name = _as_name(args[0]) if target is ops.read else f"{_as_name(module)}_{_name_of_op(target)}".strip("_")
+        node = self.graph.create_node("call_function", target, name=name)
+        set_arguments(node, args, kwargs)  # `create_node` would search them for symbolic sizes, which is slow
         return node
 
     def unpack(self, node: fx.Node) -> list[fx.Node]:

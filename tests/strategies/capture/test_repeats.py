@@ -34,9 +34,9 @@ def copies():
     """Gives the numbers of the layers that are copied inside."""
     found, copy = set(), Repeats._copy
 
-    def noting(self, original, path, inputs):
-        found.add(int(path.rpartition(".")[2]))
-        return copy(self, original, path, inputs)
+    def noting(self, stand_in, repeat):
+        found.add(int(repeat.path.rpartition(".")[2]))
+        return copy(self, stand_in, repeat)
 
     with mock.patch.object(Repeats, "_copy", noting):
         yield found
@@ -47,7 +47,7 @@ def the_long_way():
 
 
 def all_of(model):
-    traced = trace(model, 2, 8, TraceSetting())
+    traced = trace(model, 2, 8, TraceSetting()).unfold()
     writer = traced.recorder.writer
     nodes = [(x.format_node(), x.meta | {"val": freeze(x)}, x in writer.trained) for x in writer.graph.nodes]
     return nodes, str(traced.outputs), str(traced.logits), str(traced.losses), list(traced.recorder.layers)
