@@ -17,7 +17,7 @@ from meshwright.strategies.capture.guards import Description, OpaqueError, Own, 
 from meshwright.strategies.capture.recorder import LAYER, Recorder
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import has_active_dropout
-from meshwright.strategies.ir.graph import site
+from meshwright.strategies.ir.graph import last_node, nodes_after, site
 
 
 def repeated_layer(x: Tensor, given: Tensor, made: Tensor, path: str) -> Tensor:
@@ -72,7 +72,7 @@ class Repeats:
         if described is None or sys.gettrace() is not None:  # a debugger is to see every layer
             return forward(*args, **kwargs)
         writer = self._recorder.writer
-        last, constants = next(iter(reversed(writer.graph.nodes))), len(writer.constants.values)
+        last, constants = last_node(writer.graph), len(writer.constants.values)
         earlier = dict(self._outputs)
         with watching(layer) as seen:
             result = forward(*args, **kwargs)
@@ -99,9 +99,7 @@ class Repeats:
         self, layer: nn.Module, described: Description, last: fx.Node, outputs: dict[str, fx.Node], result: Any
     ) -> _Original | None:
         """None unless the nodes after `last` are a function of the described values, with one new tensor as result."""
-        nodes = []
-        while (last := last.next).op != "root":
-            nodes.append(last)
+        nodes = nodes_after(last)
         known = {*described.inputs, *described.shared, *nodes}
         own = {self._paths[module] for module in layer.modules() if module in self._paths}
         if not own.issuperset((*outputs, *(site(node).module for node in nodes))):

@@ -10,9 +10,11 @@ from torch import fx
 
 from meshwright.strategies.differentiate import update
 from meshwright.strategies.differentiate.decoding import hold_coded
-from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder, Pullback
+from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder, Pullback, Term
 from meshwright.strategies.differentiate.rules import free_row_counts, lower
 from meshwright.strategies.differentiate.shortcuts import take_shortcuts
+from meshwright.strategies.differentiate.stretches import Period, alike_periods
+from meshwright.strategies.differentiate.unrolling import IrregularError, Stretch
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.graph import Role, Site, ancestors, arguments, operands, placements, prune, site, value
 from meshwright.strategies.ir.mesh import (
@@ -31,13 +33,6 @@ from meshwright.strategies.ir.stage_graph import Gpu, Parameter, StageGraph
 from meshwright.strategies.ir.variables import VARIABLE
 from meshwright.strategies.ir.views import cancel_views
 from meshwright.strategies.torch_private import aten
-
-
-class Term(NamedTuple):
-    """One use's share of a gradient."""
-
-    local: fx.Node
-    placements: Placements
 
 
 class Walk(NamedTuple):
@@ -74,13 +69,24 @@ def walk_chunks(
     model: ModelGraph, chunks: Sequence[Chunk], parameters: Mapping[str, Parameter], at: Coordinate, gpu: Gpu | None
 ) -> Walk:
     builder = new_builder(model, model.mesh, at, gpu)
+    try:
+        return _walk(builder, model, {chunk: alike_periods(builder, chunk.nodes) for chunk in chunks}, parameters)
+    except IrregularError:
+        return _walk(new_builder(model, model.mesh, at, gpu), model, {chunk: [] for chunk in chunks}, parameters)
+
+
+def _walk(
+    builder: LocalBuilder, model: ModelGraph, chunks: Mapping[Chunk, list[Period]], parameters: Mapping[str, Parameter]
+) -> Walk:
+    """Each chunk comes with the stretch of it that may be skipped."""
+    at, gpu = builder.stage.at, builder.stage.gpu
     views = {
         name: update.view_parameter(builder, parameter)
         for name, parameter in parameters.items()
         if at.pp in parameter.stages
     }
     loss_scale = update.read_loss_scale(builder, model.loss)
-    walks = [_ChunkWalk(builder, chunk, views) for chunk in chunks]
+    walks = [_ChunkWalk(builder, chunk, views, periods) for chunk, periods in chunks.items()]
     for walk in walks:
         walk.forward()
     terms: dict[str, list[Term]] = defaultdict(list)
@@ -102,17 +108,18 @@ def walk_chunks(
 
 
 class _ChunkWalk:
-    def __init__(self, builder: LocalBuilder, chunk: Chunk, views: dict[str, fx.Node]) -> None:
+    def __init__(self, builder: LocalBuilder, chunk: Chunk, views: dict[str, fx.Node], periods: list[Period]) -> None:
         self.builder, self.chunk, self.views = builder, chunk, views
         self.local: dict[fx.Node, fx.Node] = {}
         self.pullbacks: dict[fx.Node, Pullback | None] = {}
         self.terms: dict[fx.Node, list[Term]] = defaultdict(list)
+        self.stretch = Stretch(builder, periods, self.local, self.terms)
 
     def forward(self) -> None:
         builder = self.builder
         builder.local = self.local
         self.local.update(self._receive("activation", self.chunk.received, Role.FORWARD))
-        for node in (node for node in self.chunk.nodes if node not in builder.in_backward):
+        for node in self.stretch.forward(node for node in self.chunk.nodes if node not in builder.in_backward):
             # Work on weights alone rises to once a step, and work on constants to once a run.
             role = Role.LR if Source.WEIGHTS in builder.sources[node] else Role.SETUP
             with builder.at(site(node), chunk=self.chunk.index, role=role):
@@ -137,7 +144,7 @@ class _ChunkWalk:
             "gradient", [*filter(builder.needs_gradient, self.chunk.sent)], Role.BACKWARD
         ).items():
             self.terms[node].append(Term(gradient, _dual(placements(node))))
-        for node in reversed(self.pullbacks):
+        for node in self.stretch.backward(reversed(self.pullbacks)):
             role = Role.BACKWARD if builder.sources[node] is Source.ACTIVATION else Role.WEIGHT
             with builder.at(site(node), chunk=self.chunk.index, role=role):
                 self._fetch_gradient(node)

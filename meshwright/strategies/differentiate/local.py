@@ -1,7 +1,7 @@
 """Emits one rank's local ops for values of the placed graph."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -25,6 +25,13 @@ Pullback = Callable[[Any], Iterable[tuple[fx.Node, fx.Node]]]
 
 Lowered = tuple[Any, Pullback | None]  # a node's local value, and what emits its backward
 Terms = Iterator[tuple[fx.Node, fx.Node]]
+
+
+class Term(NamedTuple):
+    """One use's share of a gradient."""
+
+    local: fx.Node
+    placements: Placements
 
 
 def pair_terms(inputs: Sequence[fx.Node], terms: Sequence[fx.Node | None]) -> Terms:

@@ -153,6 +153,17 @@ def host_values(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
+def last_node(graph: fx.Graph) -> fx.Node:
+    return next(iter(reversed(graph.nodes)))
+
+
+def nodes_after(node: fx.Node) -> list[fx.Node]:
+    found = []
+    while (node := node.next).op != "root":
+        found.append(node)
+    return found
+
+
 def ancestors(roots: Iterable[fx.Node], within: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
     """The roots and all that they depend on, walking only through nodes that are `within`."""
     found = set(roots)
