@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshwright.strategies.torch_private import OpOverload, TorchDispatchMode, aten, mutates, tree_leaves, tree_map_only
+from meshwright.strategies.torch_private import (
+    OpOverload,
+    TorchDispatchMode,
+    aten,
+    mutates,
+    tree_leaves,
+    tree_map_only,
+    without_modes,
+)
 
 LARGE = 2**20  # elements. A tensor of at most that many is made, and dropped again if it is not needed.
 _MAKERS = {
@@ -54,7 +62,9 @@ class Deferring(TorchDispatchMode):
         return frozenset().union(*(self._sources.get(storage, ()) for storage in storages))
 
     def stand_in_for(self, weight: nn.Parameter) -> nn.Parameter:
-        stand_in = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+        with without_modes():  # several times as quick as `empty_like` under this mode
+            like = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device="meta")
+            stand_in = nn.Parameter(like, weight.requires_grad)
         self._stand_ins[stand_in.untyped_storage()] = True
         self._note(stand_in, self.sources_of([weight]))
         return stand_in

@@ -49,14 +49,11 @@ class Region:
         inside = set(nodes)
         read = (*first_inputs, *(x for node in nodes for x in node.all_input_nodes), *outputs)
         inputs = list(dict.fromkeys(x for x in read if x not in inside))
-        body, writer, copies = fx.Graph(), SourceWriter(), dict[fx.Node, fx.Node]()
-        for index, node in enumerate([*inputs, *nodes]):
-            copies[node] = body.node_copy(node, copies.__getitem__) if node in inside else body.placeholder(f"x{index}")
-            copies[node].name = f"x{index}"
+        writer, names = SourceWriter(), {node: f"x{index}" for index, node in enumerate([*inputs, *nodes])}
         lines = [
-            f"def region({', '.join(copies[node].name for node in inputs)}):",
-            *(f"{copies[node].name} = {writer.expression(copies[node])}" for node in nodes),
-            f"return [{', '.join(f'{copies[node].name}.contiguous()' for node in outputs)}]",
+            f"def region({', '.join(names[node] for node in inputs)}):",
+            *(f"{names[node]} = {writer.expression(node, names.__getitem__)}" for node in nodes),
+            f"return [{', '.join(f'{names[node]}.contiguous()' for node in outputs)}]",
         ]
         input_specs, output_specs = (tuple(TensorSpec.of(value(node)) for node in part) for part in (inputs, outputs))
         any_rows = any(site(node).routed or site(node).counted for node in nodes)

@@ -20,7 +20,6 @@ from meshwright.strategies.ir.graph import (
     substituted,
     value,
 )
-from meshwright.strategies.ir.mesh import Partial
 from meshwright.strategies.kernels import routing, shards
 from meshwright.strategies.place.cuts import cut_of
 from meshwright.strategies.place.signatures import reduced_dims
@@ -50,7 +49,7 @@ def _local_call(builder: LocalBuilder, node: fx.Node) -> tuple[Any, tuple[Any, .
     args, kwargs = substituted(node, builder.local.__getitem__)
     if node.target in (aten.reshape.default, aten.expand.default):
         return node.target, (args[0], list(builder.local_spec(node).shape)), kwargs
-    if node.target in (aten.mean.default, aten.mean.dim) and Partial() in placements(node):
+    if node.target in (aten.mean.default, aten.mean.dim) and placements(node).is_partial:
         x = value(operands(node)[0])
         dims, count = list(reduced_dims(node)), x.numel() // value(node).numel()
         return shards.share_of_mean, (args[0], dims, value(node).dim() == x.dim(), value(node).dtype, count), {}

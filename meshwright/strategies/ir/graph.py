@@ -10,7 +10,7 @@ import functools
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +38,7 @@ class Role(enum.IntEnum):
     WEIGHT = 4  # gradients of parameters, which nothing upstream waits for
     OPTIMIZER = 5  # once a step, last
 
-    @property
+    @functools.cached_property
     def per_micro_batch(self) -> bool:
         return Role.FORWARD <= self <= Role.WEIGHT
 
@@ -98,6 +98,12 @@ def named(node: fx.Node) -> dict[str, Any]:
 def substituted(node: fx.Node, substitute: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
     """The node's args and kwargs, with each input replaced."""
     return fx.map_arg((node.args, node.kwargs), substitute)
+
+
+def replace_values(replacements: Mapping[fx.Node, fx.Node]) -> None:
+    """As `replace_all_uses_with` for each, but it rewrites a call that reads many of them only once."""
+    for user in dict.fromkeys(user for node in replacements for user in node.users):
+        set_arguments(user, *substituted(user, lambda x: replacements.get(x, x)))
 
 
 def op_name(target: Any) -> str:
@@ -195,7 +201,7 @@ class TensorSpec:
 
 def freeze(argument: Any) -> Any:
     """Arguments as a cache key, with nodes and tensors reduced to their shapes."""
-    if isinstance(argument, fx.Node):
+    if type(argument) is fx.Node:
         argument = argument.meta["val"]
     if type(argument) in _NUMBERS:
         return (type(argument), argument)  # 1, 1.0 and True differ

@@ -120,6 +120,7 @@ class Mesh(ByAxis[int]):
     def index_in(self, group: str, rank: int) -> int:
         return self._members(group, rank).index(rank)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (meshes are small, and every bucket asks)
     def group_size(self, group: str) -> int:
         return len(self._members(group, 0))
 
@@ -253,6 +254,10 @@ class Placements(ByAxis[Placement]):
     def shards(self) -> dict[str, Shard]:
         items = self._items
         return {axis: item for axis in (*AXES, EXPERTS) if isinstance(item := items.get(axis), Shard)} if items else {}
+
+    @property
+    def is_partial(self) -> bool:
+        return Partial() in self._items.values()
 
     def fit(self, shape: Sequence[int]) -> bool:
         """Whether each shard's sizes add up to its dim, or to the equal parts that an earlier axis leaves of it."""

@@ -59,11 +59,10 @@ def _placed_faults(node: fx.Node, model: ModelGraph) -> Iterator[str]:
     counts_agree = all(len(shard.sizes) == model.mesh[axis] for axis, shard in placed.shards().items())
     if isinstance(x, torch.Tensor) and not (counts_agree and placed.fit(x.shape)):
         yield f"of shape {tuple(x.shape)} cannot be {placed}"
-    for axis in AXES:
-        if isinstance(placed[axis], Partial):
-            for user in node.users:
-                if user.op != "output" and user.target not in _TAKES_PARTIAL:
-                    yield f"is a partial sum on {axis}, which {user.name} cannot take"
+    for user in node.users if placed.is_partial else ():
+        if user.op != "output" and user.target not in _TAKES_PARTIAL:
+            axis = next(axis for axis in AXES if placed[axis] == Partial())
+            yield f"is a partial sum on {axis}, which {user.name} cannot take"
 
 
 _TAKES_PARTIAL = {ops.reshard, ops.linear, ops.joined_linear, ops.cast, ops.scale_loss, operator.getitem}

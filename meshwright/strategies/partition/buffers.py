@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, site, value
+from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, replace_values, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels.cpu import units  # noqa: F401 (no graph names its kernel before this rewrite)
 from meshwright.strategies.kernels.gradients import add_on_arrival_
@@ -26,6 +26,7 @@ def assign_buffers(stage: StageGraph) -> None:
     for ops_of_step, rewrite in _STEPS:
         for node in [node for node in stage.graph.nodes if node.target in ops_of_step]:
             rewrite(node, stage)
+    _use_buffers_as_sums(stage)
     if stage.device in KEEPS_CASTS:
         keep_casts_and_views(stage)
 
@@ -57,13 +58,17 @@ def _copy_if_still_needed(reduce: fx.Node, stage: StageGraph) -> None:
             reduce.update_arg(0, builder.call(aten.clone.default, x))
 
 
-def _use_buffer_as_sum(collect: fx.Node, stage: StageGraph) -> None:
+def _use_buffers_as_sums(stage: StageGraph) -> None:
     """One that lasts for the run is cleared as each step begins."""
-    if site(buffer := operands(collect)[0]).role is Role.SETUP:
-        with (builder := Builder(stage.graph)).before(collect), builder.at(Site(role=Role.LR)):
-            builder.call(aten.zero_.default, buffer, val=None)
-    collect.replace_all_uses_with(buffer)
-    stage.graph.erase_node(collect)
+    builder, sums = Builder(stage.graph), stage.graph.find_nodes(op="call_function", target=ops.collect)
+    buffers = {collect: arguments(collect)[0] for collect in sums}
+    for collect, buffer in buffers.items():
+        if site(buffer).role is Role.SETUP:
+            with builder.before(collect), builder.at(Site(role=Role.LR)):
+                builder.call(aten.zero_.default, buffer, val=None)
+    replace_values(buffers)
+    for collect in sums:
+        stage.graph.erase_node(collect)
 
 
 def _add_into_buffer(node: fx.Node, stage: StageGraph) -> None:
@@ -150,5 +155,4 @@ _STEPS: list[tuple[Container[Any], Callable[[fx.Node, StageGraph], None]]] = [
     ({ops.assign}, _gather_into_buffer),
     ({ops.reduce_scatter}, _scatter_in_place),
     ({ops.all_reduce}, _copy_if_still_needed),
-    ({ops.collect}, _use_buffer_as_sum),
 ]

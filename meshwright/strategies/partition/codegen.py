@@ -54,26 +54,29 @@ class SourceWriter:
                     lines.append(f"{_stored(node)} = {node.name}")
                 continue
             if site(node).last_only:
-                lines.append(f"if last: {_stored(node)} = {self.expression(node)}")
+                lines.append(f"if last: {_stored(node)} = {self.expression(node, _stored)}")
                 continue
-            for source in node.all_input_nodes:
+            sources = node.all_input_nodes
+            for source in sources:
                 if source not in live and site(source).role is not Role.SETUP:
                     live.add(source)
                     lines.append(f"{source.name} = {_stored(source) if needed_later(source) else _taken(source)}")
-            targets = [node.name] * (node in last_use) + [_stored(node)] * needed_later(node)
+            targets = [node.name] if node in last_use else []
+            if needed_later(node):
+                targets.append(_stored(node))
             if parts := _results_in_order(node, own):
                 targets = [f"[{', '.join(part.name if part in last_use else _stored(part) for part in parts)}]"]
                 unpacked.update(parts)
                 live.update(parts)
             lines.append(" = ".join([*targets, self.expression(node)]))
             live.add(node)
-            if dead := [source.name for source in node.all_input_nodes if source in live and last_use[source] is node]:
+            if dead := [source.name for source in sources if source in live and last_use[source] is node]:
                 lines[-1] += f"; del {', '.join(dead)}"
         return "\n    ".join([f"def {name}(per_step, per_micro, last):", *(lines or ["pass"])]) + "\n"
 
-    def expression(self, node: fx.Node) -> str:
+    def expression(self, node: fx.Node, reference: Callable[[fx.Node], str] | None = None) -> str:
+        """`reference` spells its operands, if not by their names."""
         target, args = node.target, arguments(node)
-        reference = _stored if site(node).last_only else None
         written = [_literal(arg, reference) for arg in args]
         if target is operator.getitem:
             return f"{written[0]}[{written[1]}]"
@@ -106,9 +109,10 @@ class SourceWriter:
 
 def _results_in_order(node: fx.Node, program: set[fx.Node]) -> list[fx.Node]:
     """Of a call that has several, if the program takes each of them once and has a use for it. Otherwise none."""
-    parts, results = list(node.users), node.meta.get("val")
-    if not isinstance(results, list) or not program.issuperset(parts):
+    results = node.meta.get("val")
+    if not isinstance(results, list) or not program.issuperset(node.users):
         return []
+    parts = list(node.users)
     if any(part.target is not operator.getitem or site(part).last_only or not part.users for part in parts):
         return []
     parts.sort(key=lambda part: arguments(part)[1])

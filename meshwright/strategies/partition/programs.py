@@ -54,8 +54,13 @@ def partition(stage: StageGraph, chunks: Sequence[int], defer_weights: bool, los
 
     members: dict[tuple[Role, int], list[fx.Node]] = defaultdict(list)
     only_evaluated = set() if loss.is_of_records else _only_for_results(stage)
-    for node in (node for node in stage.graph.nodes if node not in only_evaluated):
-        members[program_of(node)].append(node)
+    last_read_in: dict[fx.Node, Role] = {}
+    for node in stage.graph.nodes:
+        program = program_of(node)
+        if node not in only_evaluated:
+            members[program].append(node)
+        for source in node.all_input_nodes:
+            last_read_in[source] = max(program[0], last_read_in.get(source, Role.SETUP))
     writer, setup = SourceWriter(), members[Role.SETUP, 0]
     programs = {("setup", 0): Program("setup", writer.setup(setup), count_ops(setup), (), ())}
 
@@ -71,7 +76,7 @@ def partition(stage: StageGraph, chunks: Sequence[int], defer_weights: bool, los
         )
 
     def after(role: Role) -> Callable[[fx.Node], bool]:
-        return lambda node: any(program_of(user)[0] > role for user in node.users)
+        return lambda node: last_read_in.get(node, role) > role
 
     add("lr", None, members[Role.LR, 0], after(Role.LR))
     if loss.name == "loop":  # for the calls that add to a step which has begun

@@ -1,7 +1,7 @@
 """Carries placements from the inputs through every op, and makes each mismatch an explicit reshard."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -11,6 +11,7 @@ from meshwright.strategies.ir.definitions import Dims, Signature
 from meshwright.strategies.ir.graph import (
     Builder,
     arguments,
+    freeze,
     op_name,
     operands,
     placements,
@@ -53,6 +54,7 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
         graph.erase_node(node)
     sources = model.sources()
     resharded: dict[tuple[fx.Node, Placements], fx.Node] = {}
+    decided: dict[Hashable, tuple[tuple[list[Placements], Placements], bool]] = {}
     model.replicated_ops.clear()
 
     def reshard(x: fx.Node, want: Placements) -> fx.Node:
@@ -60,6 +62,18 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
             resharded[x, want] = builder.call(ops.reshard, x, placed=want)
             sources[resharded[x, want]] = sources[x]
         return resharded.get((x, want), x)
+
+    def cheapest(node: fx.Node, inputs: Sequence[fx.Node]) -> tuple[list[Placements], Placements]:
+        """Layers repeat their calls, so each distinct one is decided once."""
+        key = node.target, freeze((node.args, node.kwargs)), *((placements(x), sources[x]) for x in inputs)
+        if key not in decided:
+            signature = signature_of(node)
+            is_gathered = signature is None and any(placements(x).shards() for x in inputs)
+            decided[key] = _cheapest(node, signature, sources, model.mesh.split_axes), is_gathered
+        choice, is_gathered = decided[key]
+        if is_gathered:
+            model.replicated_ops[site(node).module] = op_name(node.target)
+        return choice
 
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         inputs = operands(node)
@@ -74,15 +88,12 @@ def propagate(model: ModelGraph, reduce_to: Callable[[fx.Node], Placement] = lam
         elif inputs and EXPERTS in placements(inputs[0]).shards():  # a view of experts' weights
             wanted, result = [placements(inputs[0])], placements(inputs[0])
         else:
-            signature = signature_of(node)
-            if signature is None and any(placements(x).shards() for x in inputs):
-                model.replicated_ops[site(node).module] = op_name(node.target)
-            wanted, result = _cheapest(node, signature, sources, model.mesh.split_axes)
+            wanted, result = cheapest(node, inputs)
         if any(placements(x) != want for x, want in zip(inputs, wanted, strict=True)):
             with builder.before(node, routed=False):
                 _set_operands(node, list(map(reshard, inputs, wanted)))
         node.meta["placements"] = result
-        if node.target not in ops.LOSSES and node.users and Partial() in result:
+        if node.target not in ops.LOSSES and node.users and result.is_partial:
             for axis in (axis for axis in AXES if isinstance(result[axis], Partial)):
                 scattered = result.on(axis, reduce_to(node) if axis == "mp" else Replicate())
                 result = scattered if scattered.fit(shape_of(node)) else result.on(axis, Replicate())

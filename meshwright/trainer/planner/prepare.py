@@ -124,7 +124,8 @@ def _compiled(module: nn.Module, drafted: Draft, offer: Offer | None, said: list
         config, plan, ranking = choose(module, config, least_wasteful_micro_batch(drafted))
         fits = True
     else:
-        config, plan, fits = Savings(module, config, least_wasteful_micro_batch(drafted), may_add_passes=False).fitted()
+        fitted = Savings(module, config, least_wasteful_micro_batch(drafted), may_add_passes=False).fitted()
+        config, plan, fits = fitted.config, fitted.plan, not must_fit or fitted.fits
     if must_fit and not fits:
         raise ConfigError(does_not_fit(module, config, overflow(config, plan)))
     chosen = [f"Chose {'; '.join(said)}."] if said else []

@@ -3,8 +3,9 @@
 Arithmetic on the parameters and on the plans that missed rules out most steps, so few plans are compiled.
 """
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -22,10 +23,19 @@ from meshwright.trainer.planner.micro_batches import divisors, micro_batch_size
 _LEAST_KEPT = {"none": 1.0, "selective": 0.3, "full": 0.02}  # of the activations, by the mode of recomputation
 
 
-class Fitted(NamedTuple):
+@dataclass(frozen=True)
+class Fitted:
     config: Config
     plan: Plan
-    fits: bool
+
+    @functools.cached_property
+    def overflow(self) -> float:
+        """Worked out only where something depends on it, as it takes a walk through every program."""
+        return overflow(self.config, self.plan)
+
+    @property
+    def fits(self) -> bool:
+        return not self.overflow
 
 
 class Savings:
@@ -57,6 +67,7 @@ class Savings:
             tried, missed = choice, self._compiled(choice)
             if missed.fits:
                 return missed
+            self._learn_from(choice, missed.overflow)
         last = self._given._replace(sharding=self._stages[-1], recompute=self._modes[-1])
         return missed if missed is not None and tried == last else self._compiled(last)
 
@@ -78,13 +89,13 @@ class Savings:
     def _compiled(self, choice: Choice) -> Fitted:
         passes = choice.applied_to(self._config).passes
         config = self._config.replace(parallel={"micro_batch_size": choice.micro_batch_size}, passes=passes)
-        plan = compile_job(self._module, config)
-        if needed := overflow(config, plan):
-            per_sample = (needed - self._state(choice.sharding)) / choice.micro_batch_size
-            for mode, share in _LEAST_KEPT.items():
-                if choice.recompute in (mode, "none"):
-                    self._per_sample[mode] = per_sample * (1 if mode == choice.recompute else share)
-        return Fitted(config, plan, not needed)
+        return Fitted(config, compile_job(self._module, config))
+
+    def _learn_from(self, missed: Choice, needed: float) -> None:
+        per_sample = (needed - self._state(missed.sharding)) / missed.micro_batch_size
+        for mode, share in _LEAST_KEPT.items():
+            if missed.recompute in (mode, "none"):
+                self._per_sample[mode] = per_sample * (1 if mode == missed.recompute else share)
 
     def _free(self, stage: int) -> float:
         return float("inf") if self._capacity is None else self._capacity.bytes - self._state(stage)
