@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,6 @@ from typing import Any, TypeVar
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
@@ -120,9 +120,11 @@ def _groups(config_dir: str | Path | None) -> dict[str, list[str]]:
 
 @functools.cache
 def _built_in_groups() -> dict[str, list[str]]:
-    """Hydra must be set up. Listing them takes as long as composing."""
-    sources = GlobalHydra.instance().config_loader()
-    return {group: sources.get_group_options(group) for group in sources.list_groups("") if group != "hydra"}
+    """Hydra would take as long to list them as to compose."""
+    groups = defaultdict(list)
+    for path in sorted(Path(__file__).parent.glob("*/*.yaml")):
+        groups[path.parent.name].append(path.stem)
+    return dict(groups)
 
 
 def load_comparison(overrides: Sequence[str], config_dir: str | Path | None = None) -> tuple[Config, dict[str, Config]]:

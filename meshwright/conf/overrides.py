@@ -59,7 +59,7 @@ def spelled_for_hydra(override: str, groups: dict[str, list[str]]) -> str:
         raise ConfigError(f"'{override}' is not an override. Write KEY=VALUE, as in parallel.dp=2.")
     if key in ("search", "submit") or key.startswith(("hydra.", "hydra/")):
         raise ConfigError(f"{override} is a setting of a sweep. Add -m.")
-    if key == "deepspeed" and not groups[key]:  # as other trainers name the file
+    if key == "deepspeed" and key not in groups:  # as other trainers name the file
         raise ConfigError(f"deepspeed is a section, and takes no value. Use deepspeed.config={value}.")
     if key in groups:
         if "," in value:

@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from meshwright.conf.layout import ModelConfig
-from meshwright.models.family import ModelSource, initial_regions, structure
+from meshwright.models.family import initial_regions, structure
 from meshwright.models.hub import find_file, read_config
+from meshwright.models.loading import LoadedSource
 from meshwright.models.lora import vocabulary_modules
 from meshwright.models.new_tokens import blank_rows, like_spare_rows
 from meshwright.trainer.data.corpus import Corpus
@@ -16,7 +17,7 @@ from meshwright.trainer.data.tokenizers import HubTokenizer
 _KEY = "model.pretrained"
 
 
-def unseen_tokens(config: ModelConfig, loaded: ModelSource, corpus: Corpus) -> list[str]:
+def unseen_tokens(config: ModelConfig, loaded: LoadedSource, corpus: Corpus) -> list[str]:
     """By the model's own tokenizer where the run has another, and else by the rows themselves."""
     tokenizer = corpus.tokenizer
     if not isinstance(tokenizer, HubTokenizer) or config.source is None:
@@ -35,9 +36,9 @@ def unseen_tokens(config: ModelConfig, loaded: ModelSource, corpus: Corpus) -> l
     return [added[index] for index in _in_the_data(suspects, corpus)]
 
 
-def _table(loaded: ModelSource) -> tuple[Tensor | None, int | None]:
+def _table(loaded: LoadedSource) -> tuple[Tensor | None, int | None]:
     """As it is stored, with its padding row."""
-    for path, module in vocabulary_modules(structure(loaded)).items():
+    for path, module in vocabulary_modules(structure(loaded.drawn)).items():
         if hasattr(module, "padding_idx"):
             shape = tuple(module.get_parameter("weight").shape)
             (table,) = initial_regions(loaded, f"{path}.weight", shape, [tuple(slice(0, size) for size in shape)])

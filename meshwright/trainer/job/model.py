@@ -99,7 +99,7 @@ def with_weights(model: OpenModel, start: Checkpoint | None) -> OpenModel:
     if start is None:
         loaded, origin, notices = load_pretrained(config, drawn)
         model = replace(model, source=loaded, origin=origin, notices=tuple(notices))
-        model = with_tuning(_with_unseen_tokens(model), None)
+        model = with_tuning(_with_unseen_tokens(model, loaded), None)
         base = base_of(config.source, structure(model.source), origin.storage)
         return replace(model, base=base, source=in_few_bits(config, model.source, loaded.stored, loaded.recipes))
     origin, base, quantised = saved_origin(start), start.manifest.base, start.manifest.quantised
@@ -129,12 +129,12 @@ def with_tuning(model: OpenModel, start: Checkpoint | None) -> OpenModel:
     return replace(model, config=config.replace(model=settled), source=source)
 
 
-def _with_unseen_tokens(model: OpenModel) -> OpenModel:
+def _with_unseen_tokens(model: OpenModel, loaded: LoadedSource) -> OpenModel:
     """An adapter on the layers cannot teach a token whose own rows say nothing."""
     config = model.config.model
     if not config.lora.is_on or model.new_tokens or model.corpus is None:
         return model
-    unseen = unseen_tokens(config, model.source, model.corpus)
+    unseen = unseen_tokens(config, loaded, model.corpus)
     if not unseen:
         return model
     notice = f"{config.pretrained} has never seen {', '.join(unseen[:5])}, so its embeddings and its head train whole."

@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from meshwright.strategies.compiler import capture_setting
 from meshwright.trainer.checkpoints.agreement import allowed_changes, settings_of
 from meshwright.trainer.checkpoints.attachments import attach
 from meshwright.trainer.checkpoints.base import kept_in, with_checksum
-from meshwright.trainer.checkpoints.manifest import Checkpoint, Manifest, health_of
+from meshwright.trainer.checkpoints.manifest import Base, Checkpoint, Manifest, health_of
 from meshwright.trainer.checkpoints.shards import ShardReader
 from meshwright.trainer.checkpoints.store import CheckpointStore, Notify, find_checkpoint
 from meshwright.trainer.job.manifest_settings import concealed
@@ -44,6 +45,7 @@ class TrainingRun:
     torchrun: TorchrunRank | None
     step: int  # the last that is done
     saved: Path | None  # the checkpoint that a resume would start from
+    base: Future[Base] | None  # with its checksum, which is worked out while the ranks start
     first_loss: float = math.inf  # of this attempt, so of the weights that it started from
     samples: ValidationSamples | None = None
     on_samples: Callable[[list[dict[str, Any]]], None] = lambda rows: None
@@ -119,7 +121,7 @@ class TrainingRun:
             loss=written.loss if math.isfinite(written.loss or 0) else None,
             health=health,
             step=written.step,
-            base=job.base,
+            base=self.base.result() if self.base else job.base,
             quantised=dict(job.quantised),
             frozen_crc32=job.frozen.crc32 if job.frozen else None,
             val_loss=val_loss,
@@ -176,15 +178,15 @@ def open_run(config: Config, console: Console, torchrun: TorchrunRank | None) ->
         if torchrun is None and config.launcher == "processes":
             start_fork_server(config.engine, saves=bool(config.checkpoint.keep))
         job = prepare(config, console=console, start=start, local_ranks=torchrun.local_ranks if torchrun else None)
-        if job.base is not None and job.origin.storage is not None and config.checkpoint.keep:
-            job = replace(job, base=with_checksum(job.base, job.origin.storage))
         samples = ValidationSamples(job) if job.config.run.samples else None
         if folder is None or not continuing:
             folder = RunFolder.create(config, "train")
             held.enter_context(folder.locked())
-        if job.base is not None and config.checkpoint.keep:
-            job = replace(job, base=kept_in(CheckpointStore.of_run(folder.path), job.base))
-        run = TrainingRun(job, folder, notify, torchrun, 0, None, samples=samples)
+        base = None
+        if job.base is not None and job.origin.storage is not None and config.checkpoint.keep:
+            kept = kept_in(CheckpointStore.of_run(folder.path), job.base)
+            base = held.enter_context(ThreadPoolExecutor(1)).submit(with_checksum, kept, job.origin.storage)
+        run = TrainingRun(job, folder, notify, torchrun, 0, None, base, samples=samples)
         held.callback(run.store.clear_staging)
         try:
             if start is not None:
