@@ -12,8 +12,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import meshwright
+from meshwright.conf.errors import ConfigError
 from meshwright.models.building import build_skeleton
-from meshwright.strategies.capture import guards
+from meshwright.strategies.capture import capture, guards
 from meshwright.strategies.capture.repeats import Repeats
 from meshwright.strategies.capture.tracing import TraceSetting, trace
 from meshwright.strategies.ir.graph import freeze
@@ -134,6 +135,53 @@ def test_a_layer_that_runs_code_of_the_users_is_never_copied():
 
     with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", all_but_the_last):
         assert not copied_layers(model)
+
+
+def test_the_traces_that_only_check_a_model_copy_no_layer():
+    with mock.patch.object(Repeats, "_copy", autospec=True, side_effect=Repeats._copy) as copy:
+        capture(built("llama"), 2, 8, parts=2, validates=True)
+    assert copy.call_count == 3
+
+
+class Chain(nn.Module):
+    """Its layers are torch's own, so all but the first are repeats."""
+
+    def __init__(self, layer, between=lambda model, x: x):
+        super().__init__()
+        self.table, self.between = nn.Embedding(8, 8), between
+        self.layers = nn.ModuleList(layer() for _ in range(4))
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        for index, layer in enumerate(self.layers):
+            x = layer(self.between(self, x) if index == 2 else x)
+        return x
+
+
+def test_samples_that_are_mixed_between_two_repeats_are_refused():
+    with pytest.raises(ConfigError, match="flip mixes the samples"):
+        capture(Chain(lambda: nn.Linear(8, 8), lambda model, x: x.flip(0)), 2, 8, parts=2)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Chain(lambda: nn.Linear(8, 8), lambda model, x: x if model.training else 2 * x),
+        Chain(lambda: nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1))),
+        Chain(lambda: nn.Linear(8, 8)),
+    ],
+    ids=["another eval path", "dropout", "the logits are a repeat's"],
+)
+def test_a_checked_graph_is_that_of_running_every_layer(model):
+    def graph():
+        nodes = capture(model, 2, 8, ["layers.3"], parts=2, validates=True).graph.nodes
+        return [(x.format_node(), x.meta.get("site"), x.meta.get("samples")) for x in nodes]
+
+    with copies() as found:
+        short = graph()
+    with the_long_way():
+        assert graph() == short
+    assert found == {1, 2, 3}
 
 
 @pytest.mark.slow
