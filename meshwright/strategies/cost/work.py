@@ -1,32 +1,20 @@
-"""What ATen's kernels cost, and what a kernel's own rule cannot know. Ours have theirs where they are defined."""
+"""What ATen's kernels cost. Ours have their rules where they are defined."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from meshwright.strategies.ir.graph import op_name
-from meshwright.strategies.kernels import attention, exact_experts, experts, piecewise_attention, relay, routing
-from meshwright.strategies.kernels.cpu import causal_attention
-from meshwright.strategies.kernels.cpu import product as native_product
 from meshwright.strategies.kernels.traits import (
     COSTS,
+    STEPS,
     Rule,
     Work,
     normalise,
     plain_product,
     product,
-    tensors_in,
     traffic,
 )
 from meshwright.strategies.torch_private import OpOverload
-
-_PIECEWISE = (piecewise_attention.piecewise_attention, piecewise_attention.piecewise_attention_backward)
-_FOR_HOPPER = (attention.cudnn_attention, attention.cudnn_attention_backward, *_PIECEWISE)
-_AT_PEAK = (causal_attention.__name__, native_product.__name__)
-# Once the counts have come, the host makes about this many small calls and kernels of them.
-_PLANNING_TRAVEL = (Work("wait"), *[Work("call")] * 40, *[Work("stream")] * 8)
-_PLANNING_RELAY = (Work("wait"), *[Work("call")] * 30, *[Work("stream")] * 3)
 
 
 def _look_up(args: Sequence[Any], result: Any) -> Work:
@@ -66,23 +54,10 @@ _ATEN_RULES: dict[str, Rule] = {
 
 def ruled_work(target: Any, args: Sequence[Any], result: Any, seen: Sequence[Work]) -> list[Work] | None:
     """None if the kernel has no rule, and so costs what it was `seen` to call."""
-    if target in (routing.plan_travel, exact_experts.plan_travel):
-        return list(_PLANNING_TRAVEL)
-    if target is relay.plan_relay:
-        return list(_PLANNING_RELAY)
     if (rule := rule_of(target)) is None:
         return None
-    module = getattr(target, "__module__", None)
-    work = rule(args, result)._replace(for_hopper=target in _FOR_HOPPER, at_peak=module in _AT_PEAK)
-    if target in _PIECEWISE:  # the calls for its blocks, and those that join them, move the bytes
-        return [*seen, work._replace(bytes=0)]
-    if module != experts.__name__:
-        return [work]
-    ends = next(x for x in tensors_in(args) if x.dtype == torch.int32)
-    order = next((x for x in tensors_in(args) if x.dtype == torch.int64), None)  # if the rows come unsorted
-    rows = next(len(x) for x in tensors_in(args) if x.dim() == 2) if order is None else order.numel()
-    sorting = [each for each in seen if each.kind != "product"]  # of the rows, to their experts and back
-    return [*sorting, work._replace(experts=len(ends), rows=rows)]
+    work = rule(args, result)
+    return STEPS[target](work, args, seen) if target in STEPS else [work]
 
 
 def rule_of(target: Any) -> Rule | None:

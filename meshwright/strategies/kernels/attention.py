@@ -15,7 +15,7 @@ from torch import Tensor
 
 from meshwright.strategies import torch_private
 from meshwright.strategies.kernels.dropout import apply_mask
-from meshwright.strategies.kernels.traits import Kind, Rule, Tensors, Work, kernel, traffic
+from meshwright.strategies.kernels.traits import Kind, Rule, Tensors, Work, kernel, traffic, with_fields
 
 _CPU_KEY_BLOCK = 512  # the CPU's causal attention skips only whole blocks of keys
 
@@ -126,7 +126,7 @@ def flash_attention_backward(
     )
 
 
-@kernel(attention_cost(backward=False))
+@kernel(with_fields(attention_cost(backward=False), for_hopper=True))
 def cudnn_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None) -> Tensors:
     out, log_sum, _, _, _, _, seed, offset, _ = torch_private.cudnn_attention(
         *dense_rows(qkv), None, True, 0.0, causal, scale=scale
@@ -134,7 +134,7 @@ def cudnn_attention(qkv: Tensors, mask: None, causal: bool, scale: float | None)
     return out, log_sum, seed, offset
 
 
-@kernel(attention_cost(backward=True))
+@kernel(with_fields(attention_cost(backward=True), for_hopper=True))
 def cudnn_attention_backward(
     gradient: Tensor, qkv: Tensors, saved: Tensors, mask: None, causal: bool, scale: float | None
 ) -> Tensors:

@@ -4,14 +4,15 @@
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.strategies.kernels.routing import rows_of_pairs, undoing
-from meshwright.strategies.kernels.traits import kernel, plain_product, product
+from meshwright.strategies.kernels.traits import Work, kernel, plain_product, product, tensors_in
 
 _ALIGNMENT = 8  # entries of a row, for torch's grouped product
 _MOST_GROUPS = 1023  # that it takes at once on a GPU
@@ -48,22 +49,30 @@ def is_grouped(weight: Tensor) -> bool:
     return weight.dtype == torch.bfloat16 and not any(size % _ALIGNMENT for size in weight.shape[1:])
 
 
-@kernel(product_cost, fresh=True)
+def _grouped(products: Work, args: Sequence[Any], seen: Sequence[Work]) -> list[Work]:
+    ends = next(x for x in tensors_in(args) if x.dtype == torch.int32)
+    order = next((x for x in tensors_in(args) if x.dtype == torch.int64), None)  # if the rows come unsorted
+    rows = next(len(x) for x in tensors_in(args) if x.dim() == 2) if order is None else order.numel()
+    sorting = [each for each in seen if each.kind != "product"]  # of the rows, to their experts and back
+    return [*sorting, products._replace(experts=len(ends), rows=rows)]
+
+
+@kernel(product_cost, steps=_grouped, fresh=True)
 def expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
     return by_token(sorted_product(by_expert(x, order), ends, weight), order, summed)
 
 
-@kernel(unsorted_cost)
+@kernel(unsorted_cost, steps=_grouped)
 def expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
     return sorted_weight_gradient(by_expert(gradient, order), by_expert(x, order), ends)
 
 
-@kernel(unsorted_cost, adds=expert_weight_gradient)
+@kernel(unsorted_cost, steps=_grouped, adds=expert_weight_gradient)
 def add_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
     add_sorted_weight_gradient_(total, by_expert(gradient, order), by_expert(x, order), ends)
 
 
-@kernel(plain_product)
+@kernel(plain_product, steps=_grouped)
 def sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
     if is_grouped(weight) and not rows.is_meta and len(rows):
         return _grouped_product(rows.contiguous(), ends, weight)
@@ -73,7 +82,7 @@ def sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
     return products
 
 
-@kernel(sorted_cost)
+@kernel(sorted_cost, steps=_grouped)
 def sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     shape = len(ends), gradient.shape[-1], rows.shape[-1]
     if is_grouped(rows.new_empty(shape, device="meta")) and not rows.is_meta and len(rows):
@@ -82,7 +91,7 @@ def sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tens
     return total
 
 
-@kernel(sorted_cost, adds=sorted_weight_gradient)
+@kernel(sorted_cost, steps=_grouped, adds=sorted_weight_gradient)
 def add_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
     for expert, own in groups(ends):
         total[expert].addmm_(gradient[own].t(), rows[own])

@@ -4,13 +4,13 @@ A piece attends causally to its own keys and fully to the earlier ones, and the 
 `starts` is on the host, and has each piece's first position.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels.attention import attention_cost, cudnn_attention, cudnn_attention_backward
-from meshwright.strategies.kernels.traits import Tensors, kernel
+from meshwright.strategies.kernels.traits import Tensors, Work, kernel, with_fields
 
 PIECES = 2
 
@@ -20,7 +20,12 @@ def piece_starts(spans: Tensor) -> Tensor:
     return starts.clone() if starts.is_meta else starts.cpu()
 
 
-@kernel(attention_cost(backward=False))
+def _by_blocks(arithmetic: Work, _args: object, seen: Sequence[Work]) -> list[Work]:
+    """The calls for its blocks, and those that join them, move the bytes."""
+    return [*seen, arithmetic._replace(bytes=0)]
+
+
+@kernel(with_fields(attention_cost(backward=False), for_hopper=True), steps=_by_blocks)
 def piecewise_attention(qkv: Tensors, starts: Tensor, causal: bool, scale: float | None) -> Tensors:
     q, k, v = qkv
     out, log_sums = torch.empty_like(q.transpose(1, 2), memory_format=torch.contiguous_format).transpose(1, 2), []
@@ -40,7 +45,7 @@ def piecewise_attention(qkv: Tensors, starts: Tensor, causal: bool, scale: float
     return out, torch.cat(log_sums, 2), *state
 
 
-@kernel(attention_cost(backward=True))
+@kernel(with_fields(attention_cost(backward=True), for_hopper=True), steps=_by_blocks)
 def piecewise_attention_backward(
     gradient: Tensor, qkv: Tensors, saved: Tensors, starts: Tensor, causal: bool, scale: float | None
 ) -> Tensors:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels.routing import rows_to_tokens, undoing
-from meshwright.strategies.kernels.traits import kernel, stream
+from meshwright.strategies.kernels.traits import kernel, planned_on_host, stream
 
 
 def nodes_visited(nodes: int, choices: int) -> float:
@@ -39,6 +39,7 @@ def find_visits(choices: Tensor, homes: Tensor, coordinate: Tensor, per_node: in
     return visits.sum(-1), leaving, arrivals[pairs // each]
 
 
+@planned_on_host(calls=30, kernels=3)
 def plan_relay(
     counts: Tensor, visits: Sequence[Tensor], coordinate: Tensor, held: Sequence[int], rows: tuple[int, int]
 ) -> Sequence[Tensor]:

@@ -30,9 +30,11 @@ class Work(NamedTuple):
 
 
 Rule = Callable[[Sequence[Any], Any], Work]  # from a call's arguments and its result, as meta tensors
+Steps = Callable[[Work, Sequence[Any], Sequence[Work]], list[Work]]  # from that work, the arguments and the ATen ops'
 Fits = Callable[[float | None, torch.dtype, torch.dtype], bool]  # from a GPU's capability, a term's type and its sum's
 
 COSTS: dict[Any, Rule] = {}
+STEPS: dict[Any, Steps] = {}
 FRESH: set[Any] = set()
 IN_PLACE: dict[Any, Any] = {}
 ADDING: defaultdict[Any, list[tuple[Any, Fits]]] = defaultdict(list)
@@ -43,12 +45,14 @@ _SAMPLED_TURNS = 4
 def kernel(
     cost: Rule | None = None,
     *,
+    steps: Steps | None = None,
     fresh: bool = False,
     in_place_of: Any = None,
     adds: Any = None,
     fits: Fits = lambda _, term, total: term == total,
 ) -> Callable[[KernelT], KernelT]:
-    """Without a `cost`, a kernel costs what the ATen ops cost that it calls on meta tensors.
+    """Without a `cost`, a kernel costs what the ATen ops cost that it calls on meta tensors. With `steps`, it
+    costs some of both.
 
     A `fresh` one's results share memory with nothing else. One `in_place_of` another does the same, and overwrites its
     first argument. One that `adds` another adds that one's result to its first argument, wherever it `fits`.
@@ -57,6 +61,8 @@ def kernel(
     def register(function: KernelT) -> KernelT:
         if cost is not None:
             COSTS[function] = cost
+        if steps is not None:
+            STEPS[function] = steps
         if fresh:
             FRESH.add(function)
         if in_place_of is not None:
@@ -96,6 +102,17 @@ def traffic(*trees: Any) -> int:
     return sum(
         math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride) * x.element_size()
         for x in tensors_in(trees)
+    )
+
+
+def with_fields(cost: Rule, **fields: Any) -> Rule:
+    return lambda args, result: cost(args, result)._replace(**fields)
+
+
+def planned_on_host(calls: int, kernels: int) -> Callable[[KernelT], KernelT]:
+    """For a kernel that waits for counts, and then makes about so many small calls and kernels of them."""
+    return kernel(
+        lambda *_: Work("wait"), steps=lambda wait, *_: [wait, *[Work("call")] * calls, *[Work("stream")] * kernels]
     )
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels.attention import attention_cost, dense_rows
-from meshwright.strategies.kernels.cpu.library import run
-from meshwright.strategies.kernels.traits import Rule, Tensors, Work, kernel, traffic
+from meshwright.strategies.kernels.cpu.library import native_kernel, run
+from meshwright.strategies.kernels.traits import Rule, Tensors, Work, traffic
 
 
 def _reaching_cost(backward: bool) -> Rule:
@@ -33,7 +33,7 @@ def _joined_cost(backward: bool) -> Rule:
     return rule
 
 
-@kernel(_reaching_cost(backward=False))
+@native_kernel(_reaching_cost(backward=False))
 def causal_attention(
     qkv: Tensors, scale: float, window: int | None = None, spans: Tensor | None = None, softcap: float | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ def causal_attention(
     return out, log_sums
 
 
-@kernel(_reaching_cost(backward=True))
+@native_kernel(_reaching_cost(backward=True))
 def causal_attention_backward(
     gradient: Tensor,
     qkv: Tensors,
@@ -59,7 +59,7 @@ def causal_attention_backward(
     return gradients
 
 
-@kernel(_joined_cost(backward=False))
+@native_kernel(_joined_cost(backward=False))
 def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Tensor]:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     out = qkv.new_empty((shape[0], shape[2], heads * shape[3]))
@@ -68,7 +68,7 @@ def joined_attention(qkv: Tensor, heads: int, scale: float) -> tuple[Tensor, Ten
     return out, log_sums
 
 
-@kernel(_joined_cost(backward=True))
+@native_kernel(_joined_cost(backward=True))
 def joined_attention_backward(gradient: Tensor, qkv: Tensor, saved: Tensors, heads: int, scale: float) -> Tensor:
     qkv, (shape, of_qkv, of_out) = qkv.contiguous(), _joined_layouts(qkv, heads)
     result, (out, log_sums) = torch.empty_like(qkv), saved

@@ -4,14 +4,16 @@ import ctypes
 import functools
 import struct
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.strategies import torch_private
 from meshwright.strategies.kernels.cache import cached_build, compiler, has_compiler
+from meshwright.strategies.kernels.traits import KernelT, Rule, kernel, with_fields
 
 _INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f"]}
 _FOLDER = Path(__file__).parent
@@ -96,3 +98,8 @@ def _library(name: str, is_narrow: bool) -> ctypes.CDLL:
 
     texts = [file.read_text() for file in (source, *sorted(_FOLDER.glob("*.h")))]
     return ctypes.CDLL(str(cached_build((texts, flags), build)))
+
+
+def native_kernel(cost: Rule, **traits: Any) -> Callable[[KernelT], KernelT]:
+    """`kernel`, for one whose arithmetic runs at the processor's peak."""
+    return kernel(with_fields(cost, at_peak=True), **traits)

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from meshwright.strategies.kernels import exact
-from meshwright.strategies.kernels.cpu.library import rows_and_columns, run
+from meshwright.strategies.kernels.cpu.library import native_kernel, rows_and_columns, run
 from meshwright.strategies.kernels.experts import by_expert, by_token, product_cost, sorted_cost, unsorted_cost
 from meshwright.strategies.kernels.gradients import cost_of_adding
-from meshwright.strategies.kernels.traits import Tensors, Work, kernel, plain_product, traffic
+from meshwright.strategies.kernels.traits import Tensors, Work, plain_product, traffic
 
 Real = Sequence[slice] | None  # in order, and at least one
 _RESULT_TYPES = torch.bfloat16, torch.float32, torch.float64
 
 
-@kernel(plain_product, fresh=True)
+@native_kernel(plain_product, fresh=True)
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, real: Real = None) -> Tensor:
     """Padding gets a real row's result, as a model may divide by a row's norm."""
     result = _real_products(x, weight.t(), bias, real)
@@ -30,7 +30,7 @@ def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, real: R
     return result
 
 
-@kernel(plain_product, fresh=True)
+@native_kernel(plain_product, fresh=True)
 def native_matmul(x: Tensor, matrix: Tensor, real: Real = None) -> Tensor:
     result = _real_products(x, matrix, None, real)
     if real:
@@ -39,7 +39,7 @@ def native_matmul(x: Tensor, matrix: Tensor, real: Real = None) -> Tensor:
     return result
 
 
-@kernel(lambda args, result: cost_of_adding([result, *args], None))
+@native_kernel(lambda args, result: cost_of_adding([result, *args], None))
 def native_weight_gradient(gradient: Tensor, x: Tensor, real: Real = None) -> Tensor:
     total = x.new_empty(gradient.shape[-1], x.shape[-1], dtype=torch.float32)
     add_native_weight_gradient_(total, gradient, x, real, overwrite=True)
@@ -50,7 +50,7 @@ def _is_float_sum(_capability: float | None, _term: torch.dtype, total: torch.dt
     return total == torch.float32
 
 
-@kernel(cost_of_adding, adds=native_weight_gradient, fits=_is_float_sum)
+@native_kernel(cost_of_adding, adds=native_weight_gradient, fits=_is_float_sum)
 def add_native_weight_gradient_(
     total: Tensor, gradient: Tensor, x: Tensor, real: Real = None, overwrite: bool = False
 ) -> None:
@@ -65,13 +65,13 @@ def _cost_in_units(args: Sequence[Any], result: Tensor | None) -> Work:
     return Work("product", flops, traffic(args, args[0] if result is None else result), inputs[0].itemsize)
 
 
-@kernel(_cost_in_units)
+@native_kernel(_cost_in_units)
 def weight_gradient_in_units(gradients: Tensors, inputs: Tensors, dim: int, terms: int) -> Tensor:
     """`exact.in_units` of the weight gradients that these pairs give."""
     return exact.in_units(list(map(native_weight_gradient, gradients, inputs)), dim, terms)
 
 
-@kernel(_cost_in_units, adds=weight_gradient_in_units, fits=lambda *_: True)
+@native_kernel(_cost_in_units, adds=weight_gradient_in_units, fits=lambda *_: True)
 def add_weight_gradient_in_units_(total: Tensor, gradients: Tensors, inputs: Tensors, dim: int, terms: int) -> None:
     """With the same bits, and no term in memory."""
     sizes = [each.shape[-1] for each in (gradients, inputs)[dim]]
@@ -79,37 +79,37 @@ def add_weight_gradient_in_units_(total: Tensor, gradients: Tensors, inputs: Ten
         _multiply("product", part, part, _rows(gradient).t(), _rows(x), limit=exact.unit_limit(terms))
 
 
-@kernel(plain_product)
+@native_kernel(plain_product)
 def native_sorted_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
     products = rows.new_empty(len(rows), weight.shape[1])
     _multiply("sorted_product", products, None, rows, weight.mT, ends)
     return products
 
 
-@kernel(sorted_cost)
+@native_kernel(sorted_cost)
 def native_sorted_weight_gradient(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     total = rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1], dtype=torch.float32)
     add_native_sorted_weight_gradient_(total, gradient, rows, ends)
     return total.to(rows.dtype)
 
 
-@kernel(sorted_cost, adds=native_sorted_weight_gradient, fits=_is_float_sum)
+@native_kernel(sorted_cost, adds=native_sorted_weight_gradient, fits=_is_float_sum)
 def add_native_sorted_weight_gradient_(total: Tensor, gradient: Tensor, rows: Tensor, ends: Tensor) -> None:
     """`total` is contiguous."""
     _multiply("add_sorted_gradient", total, total, gradient.t(), rows, ends)
 
 
-@kernel(product_cost, fresh=True)
+@native_kernel(product_cost, fresh=True)
 def native_expert_product(x: Tensor, order: Tensor, ends: Tensor, weight: Tensor, summed: bool) -> Tensor:
     return by_token(native_sorted_product(by_expert(x, order), ends, weight), order, summed)
 
 
-@kernel(unsorted_cost)
+@native_kernel(unsorted_cost)
 def native_expert_weight_gradient(gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> Tensor:
     return native_sorted_weight_gradient(by_expert(gradient, order), by_expert(x, order), ends)
 
 
-@kernel(unsorted_cost, adds=native_expert_weight_gradient, fits=_is_float_sum)
+@native_kernel(unsorted_cost, adds=native_expert_weight_gradient, fits=_is_float_sum)
 def add_native_expert_weight_gradient_(total: Tensor, gradient: Tensor, x: Tensor, order: Tensor, ends: Tensor) -> None:
     add_native_sorted_weight_gradient_(total, by_expert(gradient, order), by_expert(x, order), ends)
 
