@@ -3,8 +3,8 @@
 python scripts/startup.py compile start --data CHATS
 PYTHONPATH=ANOTHER_SOURCE_TREE python scripts/startup.py compile start --data CHATS
 
-`compile` gives CPU seconds, with the imports done. `start` gives seconds by the clock, which need a
-quiet machine, and the CPU seconds of the launcher's main thread and of a rank.
+`compile` gives CPU seconds: of a repeated call, and of a process's first, which also imports. `start` gives seconds by
+the clock, which need a quiet machine, and the CPU seconds of the launcher's main thread and of a rank.
 """
 
 import argparse
@@ -30,23 +30,28 @@ CHAT = "experiment=chat_lora parallel.dp=2"
 SMALLEST_RUN = "model.n_layer=1 model.n_embd=32 data.seq_len=8 data.val_fraction=0 train.steps=1 wandb.mode=disabled"
 
 
-def compile_seconds(model: str, layers: int, layout: str, repeats: int) -> float:
+def call_seconds(overrides: list[str]) -> float:
     import meshwright
 
-    times = []
-    for _ in range(repeats):
-        started = time.process_time()
-        meshwright.compile_plan(f"model={model}", f"model.args.num_hidden_layers={layers}", *layout.split())
-        times.append(time.process_time() - started)
-    return statistics.median(times)
+    started = time.process_time()
+    meshwright.compile_plan(*overrides)
+    return time.process_time() - started
+
+
+def first_call_seconds(overrides: list[str]) -> float:
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:
+        return fresh.apply(call_seconds, [overrides])
 
 
 def print_compile_times(smallest: bool, repeats: int) -> None:
-    model, few, many = ("llama_tiny", 1, 2) if smallest else ("llama3_70b", 8, 80)
+    model, depths = ("llama_tiny", (1, 2)) if smallest else ("llama3_70b", (8, 80))
     for name, layout in list(LAYOUTS.items())[: 1 if smallest else None]:
-        compile_seconds(model, few, layout, 1)  # for the imports
-        short, deep = (compile_seconds(model, layers, layout, repeats) for layers in (few, many))
-        print(f"compile, {name}: {few} layers {short:.2f} s, {many} layers {deep:.2f} s, ratio {deep / short:.1f}")
+        jobs = [[f"model={model}", f"model.args.num_hidden_layers={depth}", *layout.split()] for depth in depths]
+        call_seconds(jobs[0])  # for the imports
+        for which, seconds in (("repeated call", call_seconds), ("first call", first_call_seconds)):
+            short, deep = (statistics.median(seconds(job) for _ in range(repeats)) for job in jobs)
+            figures = f"{depths[0]} layers {short:.2f} s, {depths[1]} layers {deep:.2f} s, ratio {deep / short:.1f}"
+            print(f"compile, {name}, {which}: {figures}")
 
 
 def start_seconds(overrides: list[str]) -> tuple[float, float]:
