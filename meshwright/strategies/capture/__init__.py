@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import fx, nn
 
 from meshwright.conf.errors import ConfigError, suggest
+from meshwright.strategies.capture.constant_order import order_constants, renumber_constants
 from meshwright.strategies.capture.eval_path import EvalPath, check_draws_nothing, differ_only_by_dropout
 from meshwright.strategies.capture.faults import refusal
 from meshwright.strategies.capture.own_loss import check_own_loss
@@ -66,15 +67,14 @@ def capture(
     prune(graph)
     expose_recurrences(graph)
     for node in graph.find_nodes(op="placeholder"):
-        if "constant" in node.meta and not node.users:
-            del writer.constants.values[node.meta["constant"]]
         if {"constant", "unread"} & node.meta.keys() and not node.users:
             graph.erase_node(node)
+    order_constants(graph)
     return ModelGraph(
         graph,
         layers,
         tuple(traced.outputs),
-        writer.constants.values,
+        renumber_constants(graph, writer.constants.values),
         notices=tuple(notices),
         needs_targets=traced.needs_targets,
     )
