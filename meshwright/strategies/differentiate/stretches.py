@@ -4,7 +4,7 @@ It reads the graph that the rules and the passes have left, so a layer that they
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -16,7 +16,7 @@ from meshwright.strategies.ir.graph import arguments, freeze, placements, site
 
 _LONGEST_PERIOD = 8  # layers
 _FEWEST_PERIODS = 5  # two at each end are differentiated
-_NAMES = {"parameter", "constant", "line", "site", "val"}  # keys of `meta` that are described apart, or not at all
+_NOT_NOTES = {"site", "val", "placements", "line"}  # keys of `meta` that are described apart, or only serve errors
 
 
 class Period(NamedTuple):
@@ -100,7 +100,7 @@ class _Describer:
         described = tuple(self._describe(node, number, seen_from_here) for node in nodes)
         return self._kinds.setdefault(described, len(self._kinds))
 
-    def _describe(self, node: fx.Node, layer: int, seen_from_here: Any) -> Hashable:
+    def _describe(self, node: fx.Node, layer: int, seen_from_here: Callable[[fx.Node], Any]) -> Hashable:
         builder, here = self._builder, site(node)
         known = freeze(node), placements(node), builder.sources[node], node in builder.trained
         if node.op == "placeholder":
@@ -108,6 +108,6 @@ class _Describer:
         args = arguments(node)[:-1] if node.target is ops.count_choices else node.args  # without the mixture's name
         call = repr(fx.map_arg((args, node.kwargs), seen_from_here))
         users = frozenset(map(seen_from_here, node.users))
-        where = LAYER.sub("", here.module, count=1), here.layer - layer, here.routed, here.counted, here.by_token
-        notes = tuple((key, item) for key, item in node.meta.items() if key not in _NAMES)
-        return known, node.target, call, users, where, notes
+        where = vars(here) | {"module": LAYER.sub("", here.module, count=1), "layer": here.layer - layer}
+        notes = repr({key: item for key, item in node.meta.items() if key not in _NOT_NOTES})
+        return known, node.target, call, users, tuple(where.values()), notes
