@@ -62,14 +62,10 @@ def compile_model(
 
     A plan that is only costed need not be `checked` for what takes further traces.
     """
-    mesh, engine = Mesh.of(config.parallel), ENGINES[config.engine]
     _check_layout(config)
-    passes = PassManager.from_config(PassContext(config, mesh, config.device))
-    engine.check(config, passes.built_in_options())
+    passes, engine = _checked_passes(config), ENGINES[config.engine]
 
     model = _captured(module, config, checked)
-    if checked and model.trained():  # a job that only scores is on its engine by no choice
-        model.notices += tuple(engine.idle_settings(config))
     id_limits = model.id_limits(config.model.vocab_size)
     derived_rules = _place(model, module, config, passes, ending.may_reorder)
     passes.run(PassLevel.MODEL, [[model]])
@@ -82,7 +78,7 @@ def compile_model(
     passes.run(PassLevel.PROGRAM, [list(variants.values()) for variants in joints.stages])
 
     stages, timeline = _partition_and_schedule(joints, chunks, config, optimizer, passes.summation)
-    prove_free_of_deadlock(stages, mesh)
+    prove_free_of_deadlock(stages, passes.context.mesh)
     return _plan(
         model,
         passes,
@@ -111,6 +107,12 @@ def _check_layout(config: Config) -> None:
         )
 
 
+def _checked_passes(config: Config) -> PassManager:
+    passes = PassManager.from_config(PassContext(config, Mesh.of(config.parallel), config.device))
+    ENGINES[config.engine].check(config, passes.built_in_options())
+    return passes
+
+
 def _micro_batches(config: Config) -> int:
     assert config.parallel.micro_batch_size is not None
     return config.train.global_batch_size // (config.parallel.dp * config.parallel.micro_batch_size)
@@ -121,7 +123,7 @@ def _captured(module: nn.Module, config: Config, checked: bool) -> ModelGraph:
     parallel, seq_len, micro_batches = config.parallel, config.data.seq_len, _micro_batches(config)
     assert seq_len is not None and parallel.micro_batch_size is not None
     trains = any(weight.requires_grad for weight in module.parameters())
-    checked = checked and not getattr(module, "passes_capture_checks", False)
+    needs_checks = checked and not getattr(module, "passes_capture_checks", False)
     has_spare_room = config.train.records_per_step not in (None, config.train.global_batch_size)
     evaluates = bool(config.data.val_fraction or config.data.val_path) or config.loss.takes_eval_path
     model = capture(
@@ -130,9 +132,9 @@ def _captured(module: nn.Module, config: Config, checked: bool) -> ModelGraph:
         seq_len,
         config.fetch,
         replace(capture_setting(config), training=trains),
-        parts=micro_batches if checked and (micro_batches * parallel.pp > 1 or has_spare_room) else None,
-        validates=checked and (evaluates or not trains),
-        checks_own_loss=checked and trains and not config.loss.ignore_own,
+        parts=micro_batches if needs_checks and (micro_batches * parallel.pp > 1 or has_spare_room) else None,
+        validates=needs_checks and (evaluates or not trains),
+        checks_own_loss=needs_checks and trains and not config.loss.ignore_own,
         eval_without_dropout=config.train.eval_without_dropout,
     )
     if has_spare_room:
@@ -141,6 +143,8 @@ def _captured(module: nn.Module, config: Config, checked: bool) -> ModelGraph:
     model.z, model.hands_out_log_probabilities = config.loss.z, config.loss.reads_log_probabilities
     model.may_keep_logits = parallel.schedule != "gpipe"
     model.counts_hits = is_plain and by_records and ENGINES[config.engine].adds_to_loss
+    if checked and model.trained():  # a job that only scores is on its engine by no choice
+        model.notices += tuple(ENGINES[config.engine].idle_settings(config))
     return model
 
 
