@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -121,10 +120,8 @@ def _groups(config_dir: str | Path | None) -> dict[str, list[str]]:
 @functools.cache
 def _built_in_groups() -> dict[str, list[str]]:
     """Hydra would take as long to list them as to compose."""
-    groups = defaultdict(list)
-    for path in sorted(Path(__file__).parent.glob("*/*.yaml")):
-        groups[path.parent.name].append(path.stem)
-    return dict(groups)
+    files = {folder.name: yaml_files(folder) for folder in sorted(Path(__file__).parent.glob("*/"))}
+    return {group: [path.stem for path in paths] for group, paths in files.items() if paths}
 
 
 def load_comparison(overrides: Sequence[str], config_dir: str | Path | None = None) -> tuple[Config, dict[str, Config]]:

@@ -1,7 +1,6 @@
 """Captures a model and its loss as one forward graph with eager mode's meaning, and with no weight allocated."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from meshwright.strategies.capture.samples import follow_samples, unique_batch_s
 from meshwright.strategies.capture.tracing import Trace, TraceSetting, trace
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import has_active_dropout
-from meshwright.strategies.ir.graph import arguments, op_name, prune, site, value
+from meshwright.strategies.ir.graph import arguments, changed_site, op_name, prune, site, value
 from meshwright.strategies.ir.model_graph import ModelGraph
 from meshwright.strategies.place.following import Along, MixedError
 
@@ -143,11 +142,10 @@ def _number_layers(graph: fx.Graph, layers: Sequence[str]) -> None:
     paths = [LAYER.match(site(node).module) for node in calls]
     end_of_layers = max((position for position, path in enumerate(paths) if path), default=-1)
     numbers, layer = {path: index for index, path in enumerate(layers)}, -1
-    numbered = functools.cache(replace)
     for position, (node, path) in enumerate(zip(calls, paths, strict=True)):
         if path or position > end_of_layers:
             layer = max(layer, numbers[path[0]] if path else len(layers))
-        node.meta["site"] = numbered(site(node), layer=layer)
+        node.meta["site"] = changed_site(site(node), layer=layer)
 
 
 def _add_fetches(traced: Trace, names: Sequence[str], known: list[str]) -> None:

@@ -18,7 +18,7 @@ from meshwright.strategies.capture.recorder import LAYER
 from meshwright.strategies.capture.tracing import Trace
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import definition, has_active_dropout
-from meshwright.strategies.ir.graph import ancestors, freeze, operands, site, substituted, value
+from meshwright.strategies.ir.graph import ancestors, freeze, last_node, operands, site, substituted, value
 from meshwright.strategies.torch_private import aten
 
 _SAME_IN_VALIDATION = {ops.dropout, aten.detach.default, ops.custom_backward}
@@ -61,7 +61,7 @@ class EvalPath:
         self._inputs = {_input_key(x): x for x in self._writer.graph.find_nodes(op="placeholder")}
         for ours, theirs in _pairs(_calls(training.logits), _calls(evaluating.logits)):
             self._pair(ours, theirs)
-        with self._writer.after(max(training.recorder.writer.graph.nodes), module=""):
+        with self._writer.after(last_node(self._writer.graph), module=""):
             self.logits = self._either(training.logits, evaluating.logits)
 
     @property

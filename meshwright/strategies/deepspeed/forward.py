@@ -18,7 +18,7 @@ from meshwright.strategies.differentiate.local import SCALAR, LocalBuilder
 from meshwright.strategies.differentiate.rules import lower, lower_by_autograd
 from meshwright.strategies.ir import ops
 from meshwright.strategies.ir.definitions import definition
-from meshwright.strategies.ir.graph import Role, arguments, operands, placements, site, value
+from meshwright.strategies.ir.graph import Role, arguments, last_node, nodes_after, operands, placements, site, value
 from meshwright.strategies.ir.lowering import Block, Forward
 from meshwright.strategies.ir.mesh import AXES, PIPELINE, Coordinate, Replicate
 from meshwright.strategies.ir.model_graph import Chunk, ModelGraph
@@ -122,9 +122,9 @@ def _lower(builder: LocalBuilder, node: fx.Node) -> Any:
         return _FOR_AUTOGRAD[node.target](builder, node)
     if definition(node.target).kernels:  # autograd cannot see into them, so it gets the op's meaning
         return lower_by_autograd(builder, node)[0]
-    last, result = next(iter(reversed(builder.graph.nodes))), lower(builder, node)[0]
-    while (last := last.next).op != "root":
-        last.target = _DIFFERENTIABLE.get(last.target, last.target)
+    last, result = last_node(builder.graph), lower(builder, node)[0]
+    for added in nodes_after(last):
+        added.target = _DIFFERENTIABLE.get(added.target, added.target)
     return result
 
 

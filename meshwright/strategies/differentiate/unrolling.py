@@ -10,7 +10,17 @@ from torch import fx
 from meshwright.strategies.differentiate.local import LocalBuilder, Term
 from meshwright.strategies.differentiate.stretches import Period
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Site, arguments, freeze, last_node, nodes_after, operands, site, substituted
+from meshwright.strategies.ir.graph import (
+    Site,
+    arguments,
+    freeze,
+    last_node,
+    nodes_after,
+    operands,
+    replace_inputs,
+    site,
+    substituted,
+)
 
 Twins = dict[fx.Node, fx.Node]
 
@@ -96,8 +106,8 @@ class Stretch:
         from_next = last.paired_with(between[0])
         for x in {x for node in first.period.calls for x in node.all_input_nodes}:
             self._terms[x] = _on_twins(self._terms[x], from_next)
-        _redirect(first, from_next)
-        _redirect(last, first.paired_with(between[-1]))
+        replace_inputs(first.nodes, from_next)
+        replace_inputs(last.nodes, first.paired_with(between[-1]))
         _repeat_sums(self._builder, first, between)
 
 
@@ -158,12 +168,6 @@ def _call_of(node: fx.Node) -> object:
 
 def _on_twins(terms: Iterable[Term], twins: Mapping[fx.Node, fx.Node]) -> list[Term]:
     return [term._replace(local=twins.get(term.local, term.local)) for term in terms]
-
-
-def _redirect(emitted: _Emitted, twins: Mapping[fx.Node, fx.Node]) -> None:
-    for node in emitted.forward + emitted.backward:
-        if not twins.keys().isdisjoint(node.all_input_nodes):
-            node.args, node.kwargs = substituted(node, lambda x: twins.get(x, x))
 
 
 def _repeat_sums(builder: LocalBuilder, first: _Emitted, between: Sequence[_Emitted]) -> None:

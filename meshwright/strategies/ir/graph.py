@@ -58,7 +58,7 @@ class Site:
     by_token: bool = False  # it is of a linear layer that has a row for each token, and whose padding nothing needs
 
 
-_changed = functools.lru_cache(maxsize=1024, typed=True)(replace)
+changed_site = functools.lru_cache(maxsize=1024, typed=True)(replace)
 
 
 def site(node: fx.Node) -> Site:
@@ -100,10 +100,11 @@ def substituted(node: fx.Node, substitute: Callable[[fx.Node], Any]) -> tuple[An
     return fx.map_arg((node.args, node.kwargs), substitute)
 
 
-def replace_values(replacements: Mapping[fx.Node, fx.Node]) -> None:
-    """As `replace_all_uses_with` for each, but it rewrites a call that reads many of them only once."""
-    for user in dict.fromkeys(user for node in replacements for user in node.users):
-        set_arguments(user, *substituted(user, lambda x: replacements.get(x, x)))
+def replace_inputs(nodes: Iterable[fx.Node], replacements: Mapping[fx.Node, fx.Node]) -> None:
+    """A call that reads many of them is rewritten only once, which `replace_all_uses_with` would do for each."""
+    for node in dict.fromkeys(nodes):
+        if not replacements.keys().isdisjoint(node.all_input_nodes):
+            set_arguments(node, *substituted(node, lambda x: replacements.get(x, x)))
 
 
 def op_name(target: Any) -> str:
@@ -261,7 +262,7 @@ class Builder:
 
     @contextlib.contextmanager
     def at(self, base: Site | None = None, **changes: Any) -> Iterator[None]:
-        outer, self.site = self.site, _changed(base or self.site, **changes)
+        outer, self.site = self.site, changed_site(base or self.site, **changes)
         try:
             yield
         finally:
@@ -285,7 +286,7 @@ class Builder:
         """Adds a call. In a placed graph, give the result's placements as `placed`."""
         node = self._add(target, args, kwargs, self.site.module)
         role = max([site(source).role for source in node.all_input_nodes], default=Role.SETUP)
-        node.meta["site"] = self.site if role <= self.site.role else _changed(self.site, role=role)
+        node.meta["site"] = self.site if role <= self.site.role else changed_site(self.site, role=role)
         node.meta["val"] = infer(target, args, kwargs) if val is _INFER else val
         if placed is not None:
             node.meta["placements"] = placed
@@ -317,7 +318,7 @@ class Builder:
         args, kwargs = substituted(node, substitute)
         twin = self.graph.create_node(node.op, node.target, name=node.name)
         set_arguments(twin, args, kwargs)
-        twin.meta.update(node.meta, site=_changed(site(node), **changes))
+        twin.meta.update(node.meta, site=changed_site(site(node), **changes))
         return twin
 
     def collective(self, op: Callable[..., Any], x: fx.Node, group: str, *args: Any) -> fx.Node:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from meshwright.strategies.kernels import exact, routing
 from meshwright.strategies.kernels.experts import groups, sorted_cost
-from meshwright.strategies.kernels.traits import kernel, plain_product, planned_on_host
+from meshwright.strategies.kernels.traits import kernel, plain_product
 
 _WHOLE_VECTORS = 64  # rows. A CPU rounds the elements that are left over after its last vector in another way.
 _ALIGNMENT = 64  # bytes
 
 
-@planned_on_host(calls=40, kernels=8)
+@routing.travel_planner
 def plan_travel(counts: Tensor, pairs: Tensor, coordinate: Tensor, held: Sequence[int], rows: int) -> Sequence[Tensor]:
     """The sorted arrivals end in copies of the first, which no product reads and which never go back."""
     plain = routing.plan_travel(counts, pairs, coordinate, held, rows)

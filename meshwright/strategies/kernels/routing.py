@@ -30,7 +30,10 @@ def sort_pairs(
     return keys.argsort(stable=True), keys.new_zeros(experts + 1).index_add_(0, keys, torch.ones_like(keys))[:experts]
 
 
-@planned_on_host(calls=40, kernels=8)
+travel_planner = planned_on_host(calls=40, kernels=8)
+
+
+@travel_planner
 def plan_travel(counts: Tensor, pairs: Tensor, coordinate: Tensor, held: Sequence[int], rows: int) -> Sequence[Tensor]:
     """From every member's counts: the traffic there and back, the pairs to send, the order that sorts the arrivals by
     expert and the one that undoes it, where each expert's end, and each one's expert. `held` is how many experts each

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from meshwright.strategies.ir import ops
-from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, replace_values, site, value
+from meshwright.strategies.ir.graph import Builder, Role, Site, arguments, freeze, operands, replace_inputs, site, value
 from meshwright.strategies.ir.stage_graph import StageGraph
 from meshwright.strategies.kernels.cpu import units  # noqa: F401 (no graph names its kernel before this rewrite)
 from meshwright.strategies.kernels.gradients import add_on_arrival_
@@ -66,7 +66,7 @@ def _use_buffers_as_sums(stage: StageGraph) -> None:
         if site(buffer).role is Role.SETUP:
             with builder.before(collect), builder.at(Site(role=Role.LR)):
                 builder.call(aten.zero_.default, buffer, val=None)
-    replace_values(buffers)
+    replace_inputs((user for collect in sums for user in collect.users), buffers)
     for collect in sums:
         stage.graph.erase_node(collect)
 

@@ -26,7 +26,7 @@ from meshwright.trainer.engines.torch.captured import CapturedStep, Inputs
 from meshwright.trainer.engines.torch.counts import Counts, exact_counts, for_each_micro_batch, rounded_counts
 from meshwright.trainer.engines.torch.digest import MODULUS
 from meshwright.trainer.engines.torch.loaded import LoadedPlan, Values
-from meshwright.trainer.engines.torch.records import JudgedBatch, Shares, Term, total_weight, weighted_mean
+from meshwright.trainer.engines.torch.records import JudgedBatch, MetricTerm, Shares, total_weight, weighted_mean
 from meshwright.trainer.engines.torch.replay import BESIDE, NUMBER, ON_SCORED, PerMicro, Replay, joined_programs
 from meshwright.trainer.engines.torch.reseating import reseated
 from meshwright.trainer.engines.torch.state import RankState
@@ -182,7 +182,7 @@ class Executor:
 
     def _evaluate_records(self, step: int, batches: Iterable[Batch]) -> Means | None:
         """The layout decides which records share a batch, so their terms are added only at the end, and sorted."""
-        terms = defaultdict[str, list[Term]](list)
+        terms = defaultdict[str, list[MetricTerm]](list)
         for batch in (reseated(batch, self.plan) for batch in batches if batch.records):
             judged = self._judged(batch)
             judged.judge_all(self._scored(step, batch, call=None))

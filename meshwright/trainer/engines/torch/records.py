@@ -18,18 +18,18 @@ from meshwright.trainer.transport.objects import from_every_rank
 from meshwright.trainer.transport.protocol import Transport
 
 
-class Term(NamedTuple):
+class MetricTerm(NamedTuple):
     """A record's part in a metric's mean."""
 
     weighted: float
     weight: float
 
 
-def total_weight(terms: Sequence[Term]) -> float:
+def total_weight(terms: Sequence[MetricTerm]) -> float:
     return math.fsum(term.weight for term in terms)
 
 
-def weighted_mean(terms: Sequence[Term]) -> float:
+def weighted_mean(terms: Sequence[MetricTerm]) -> float:
     return sum(term.weighted for term in terms) / (total_weight(terms) or 1)
 
 
@@ -86,14 +86,14 @@ class JudgedBatch:
         if self._transport.rank == 0:
             self._fill(None, range(len(self._batch.records)), scored, 0)
 
-    def terms(self) -> dict[str, list[Term]]:
+    def terms(self) -> dict[str, list[MetricTerm]]:
         """For each metric, those of the records that gave it, in an order that no layout changes."""
-        terms = defaultdict[str, list[Term]](list)
+        terms = defaultdict[str, list[MetricTerm]](list)
         shares = from_every_rank(list(self._metrics.items()), self._transport, self._plan.mesh.size, self._device)
         for number, metrics in sorted(pair for share in shares for pair in share):
             weight = self._batch.records[number].weight
             for name, x in metrics.items():
-                terms[name].append(Term(weight * x, weight))
+                terms[name].append(MetricTerm(weight * x, weight))
         return terms
 
     def _fill(self, weights: Tensor | None, numbers: Sequence[int], scored: Tensor, first_sample: int) -> None:
